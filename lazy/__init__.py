@@ -1,0 +1,1 @@
+"""PyTorch-style tensors, fused into WGSL kernels that run on any GPU."""

@@ -1,0 +1,1 @@
+"""`Tensor`: views, autograd and PyTorch's ops, written in the primitives."""

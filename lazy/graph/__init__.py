@@ -1,0 +1,1 @@
+"""The immutable lazy graph, and its flat form that backends compile."""

@@ -1,0 +1,59 @@
+"""The lazy buffer: one value in the graph."""
+
+from __future__ import annotations
+
+from itertools import count
+from math import prod
+from typing import Any
+
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.primitives import Op
+from lazygrad.ops.shapes import Shape
+
+_next_serial = count().__next__
+
+
+class Node:
+    """An op applied to other nodes. Its value never changes; once computed, it becomes a BUFFER of that value.
+
+    A plan asks who else refers to a node, to know which values to keep and which buffers to overwrite.
+    So a reference that outlives its use costs memory and copies: never cache nodes.
+    """
+
+    __slots__ = ("arg", "depth", "dtype", "op", "payload", "serial", "shape", "srcs")
+
+    def __init__(
+        self, op: Op, srcs: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, payload: Any = None
+    ) -> None:
+        self.op = op
+        self.srcs = srcs
+        self.arg = arg
+        self.shape = shape
+        self.dtype = dtype
+        self.payload = payload  # the Buffer of a BUFFER, the number of a SCALAR
+        self.serial = _next_serial()  # work runs in the order it was asked for, which bounds memory as in eager code
+        depth = 0
+        for src in srcs:
+            if src.depth >= depth:
+                depth = src.depth + 1
+        self.depth: int = depth
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def become(self, buffer: Any) -> None:
+        """Swap the recipe for the computed value, which frees whatever only the recipe used."""
+        self.op, self.srcs, self.arg, self.payload, self.depth = Op.BUFFER, (), None, buffer, 0
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name.lower()} {self.shape} {self.dtype.name}>"
+
+
+def unshaped(node: Node) -> Node:
+    """The node that holds the same elements in the same order. A reshape never needs memory of its own."""
+    return node.srcs[0] if node.op is Op.RESHAPE else node

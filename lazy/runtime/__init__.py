@@ -1,0 +1,1 @@
+"""Everything between a graph and a backend: cells, devices, plans and `jit`."""

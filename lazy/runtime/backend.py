@@ -1,0 +1,111 @@
+"""What a backend provides: memory, and a way to run a `Program`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazygrad.graph.program import Program
+from lazygrad.ops.dtypes import DType, Number
+from lazygrad.runtime.cache import BoundedCache
+
+PLAN_CACHE_STEPS = 400_000  # plans are weighed by their steps, since that is what their memory follows
+
+
+@dataclass
+class Stats:
+    """Counters of one device since the process began."""
+
+    launches: int = 0
+    submits: int = 0
+    compiles: int = 0
+    bytes_live: int = 0
+    bytes_peak: int = 0
+
+    def _count_bytes(self, change: int) -> None:
+        self.bytes_live += change
+        self.bytes_peak = max(self.bytes_peak, self.bytes_live)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """One entry of `devices()`."""
+
+    device: str  # what to pass as `device=`
+    name: str
+    api: str
+    type: str
+    features: tuple[str, ...] = ()
+    limits: dict[str, int] = field(default_factory=dict)
+
+
+class Buffer:
+    """The elements of one node, in row-major order. Its memory is freed when the last reference goes."""
+
+    bounds: tuple[int, int] | None = None  # the least and greatest element, for integers that came from the host
+
+
+class Executable(ABC):
+    """A compiled program."""
+
+    outputs: tuple[int, ...]  # the steps whose values `run` returns: the roots in order, then others worth keeping
+    overwrites: tuple[int, ...]  # the positions in `inputs` of the buffers that `run` may use up
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Buffer], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
+        """Start the work and return a new Buffer for each output. If it raises, no input has changed.
+
+        `reads` hints at the positions in `outputs` that the host is about to read.
+        """
+
+
+class Backend(ABC):
+    """One open device."""
+
+    is_host = False  # whether reading a value is free of any wait for a device
+    fuses_attention = False  # whether it runs Op.ATTENTION, for heads up to `attention_width` wide
+    attention_width = 0
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+        self.stats = Stats()
+        self._plans: BoundedCache[Program, Executable] = BoundedCache(PLAN_CACHE_STEPS)
+
+    def executable(self, program: Program) -> Executable:
+        executable = self._plans.get(program)
+        if executable is None:
+            executable = self.compile(program)
+            self._plans.put(program, executable, weight=len(program.steps) + 100)
+        return executable
+
+    @abstractmethod
+    def compile(self, program: Program) -> Executable: ...
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Buffer:
+        """Copy a C-contiguous array that already has a storage dtype."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, size: int, dtype: DType) -> NDArray[Any]:
+        """A flat copy that the caller owns."""
+
+    @abstractmethod
+    def copy(self, buffer: Buffer) -> Buffer: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+def integer_bounds(array: NDArray[Any]) -> tuple[int, int] | None:
+    if array.size and np.issubdtype(array.dtype, np.integer):
+        return int(array.min()), int(array.max())
+    return None
+
+
+def index_error(index: int, size: int) -> IndexError:
+    return IndexError(f"index {index} is out of range for a dimension of size {size}")

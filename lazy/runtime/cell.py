@@ -1,0 +1,108 @@
+"""The mutable part of a tensor, and the points at which `jit` watches a function.
+
+Nodes never change. Tensors that alias share a cell, and a write replaces the cell's node, so results built
+earlier keep the old value.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from lazygrad.graph import build
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.compute import compute, download
+from lazygrad.runtime.devices import Device
+
+# A chain that nobody reads is computed once it is this deep, which is several times a large training step.
+MAX_DEPTH = 20_000
+
+
+class Watcher(Protocol):
+    """What `jit` is told while it records."""
+
+    def created(self, cell: Cell) -> None: ...
+    def touched(self, cell: Cell) -> None:
+        """Called before a cell is read or written."""
+
+    def grad_read(self, tensor: Any) -> None: ...
+    def grad_written(self, tensor: Any) -> None:
+        """Called before `tensor._grad` is set."""
+
+    def guard(self, read: Callable[[], object]) -> None: ...
+    def fresh(self, source: Callable[[], Sequence[Number]], nodes: Sequence[Node]) -> None: ...
+
+
+class _Watching(threading.local):
+    watcher: Watcher | None = None
+
+
+watching = _Watching()
+
+
+class Cell:
+    __slots__ = ("__weakref__", "device", "node")
+
+    # How often a tensor or a module has swapped one cell for another. Recordings made before that are stale.
+    rebinds = 0
+
+    def __init__(self, node: Node, device: Device) -> None:
+        self.node = node  # the front end goes through `read` and `write`
+        self.device = device
+        if watching.watcher is not None:
+            watching.watcher.created(self)
+        elif node.depth > MAX_DEPTH:
+            compute([node], device)
+
+    def read(self) -> Node:
+        if watching.watcher is not None:
+            watching.watcher.touched(self)
+        return self.node
+
+    def write(self, node: Node) -> None:
+        assert node.shape == self.node.shape and node.dtype is self.node.dtype
+        if watching.watcher is not None:
+            watching.watcher.touched(self)
+        elif node.depth > MAX_DEPTH:
+            compute([node], self.device)
+        self.node = node
+
+
+def realize_cells(cells: Iterable[Cell]) -> None:
+    """Compute cells, in one plan for each device. Under `jit` it only marks their values to be kept in memory."""
+    by_device: dict[Device, list[Node]] = {}
+    for cell in cells:
+        if watching.watcher is None:
+            by_device.setdefault(cell.device, []).append(cell.node)
+        elif unshaped(cell.read()).op not in (Op.BUFFER, Op.STORE):
+            cell.node = build.store(cell.node)
+    for device, nodes in by_device.items():
+        compute(nodes, device)
+
+
+def read_to_host(node: Node, device: Device) -> NDArray[Any]:
+    if watching.watcher is not None:
+        raise RuntimeError(
+            "a function under jit read a tensor's value (item, numpy, tolist, print, bool or a move between devices), "
+            "which a replay could not repeat: return the tensor and read it outside"
+        )
+    return download(node, device)
+
+
+def fresh_scalars(source: Callable[[], Sequence[Number]], dtype: DType) -> list[Node]:
+    """The numbers that `source` gives, as 0-d nodes. `jit` calls it again at each replay, in the same order."""
+    nodes = [build.scalar(value, dtype) for value in source()]
+    if watching.watcher is not None:
+        watching.watcher.fresh(source, nodes)
+    return nodes
+
+
+def guard(read: Callable[[], object]) -> None:
+    """Make `jit` replay what it is recording only while `read()` gives what it gives now."""
+    if watching.watcher is not None:
+        watching.watcher.guard(read)

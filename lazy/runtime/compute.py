@@ -1,0 +1,54 @@
+"""Turning nodes into buffers, and moving data between the host and a device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.program import linearize
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.backend import integer_bounds
+from lazygrad.runtime.devices import Device, lock
+
+
+def pending(nodes: Iterable[Node]) -> list[Node]:
+    """The distinct nodes that must be computed for all of `nodes` to be in memory."""
+    return [node for node in dict.fromkeys(map(unshaped, nodes)) if node.op is not Op.BUFFER]
+
+
+def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -> None:
+    """Compute `nodes` in one plan. It starts the work and does not wait for it."""
+    with lock:
+        roots = pending(nodes)
+        if not roots:
+            return
+        program, order = linearize(roots)
+        executable = device._backend.executable(program)
+        buffer, scalar = Op.BUFFER, Op.SCALAR
+        inputs = [node.payload for node in order if node.op is buffer]
+        scalars = [node.payload for node in order if node.op is scalar]
+        results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
+        for step, result in zip(executable.outputs, results, strict=True):
+            order[step].become(result)
+
+
+def upload(array: NDArray[Any], dtype: DType, device: Device) -> Node:
+    """A node with a copy of `array`, whose values the caller has checked to fit `dtype`."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(array, dtype.storage, order="C")
+    with lock:
+        buffer = device._backend.upload(array)
+    buffer.bounds = integer_bounds(array)
+    return Node(Op.BUFFER, (), None, array.shape, dtype, buffer)
+
+
+def download(node: Node, device: Device) -> NDArray[Any]:
+    """The value of `node` in its storage dtype, as an array that the caller owns."""
+    with lock:
+        compute([node], device, will_read=True)
+        return device._backend.download(unshaped(node).payload, node.size, node.dtype).reshape(node.shape)

@@ -1,0 +1,157 @@
+"""Device names, the default device, and loading each backend on first use.
+
+A backend is a module with `list_devices() -> list[DeviceInfo]`, best first, and `open_device(index) -> Backend`.
+Other packages add theirs under the entry point group `lazygrad.backends`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+from dataclasses import replace
+from importlib.metadata import entry_points
+from threading import RLock
+from types import ModuleType
+
+from lazygrad.runtime.backend import Backend, DeviceInfo, Stats
+
+_BUILT_IN = ("wgpu", "numpy")
+_ALIASES = {"cpu": "numpy"}
+_ENTRY_POINTS = "lazygrad.backends"
+
+lock = RLock()  # one thread at a time opens devices, plans and launches
+_known: dict[tuple[str, int], Device] = {}
+_default: Device | None = None
+
+
+class Device:
+    """Where a tensor lives: "wgpu", "wgpu:1" or "numpy" (also "cpu"). Each exists once, so compare with `is`."""
+
+    type: str
+    index: int
+    _opened: Backend | None
+
+    def __new__(cls, name: str | Device, index: int | None = None) -> Device:
+        if isinstance(name, Device):
+            return name if index is None else Device(name.type, index)
+        if not isinstance(name, str):
+            raise TypeError(f"a device is named by a string such as 'wgpu' or 'numpy', not {type(name).__name__}")
+        match = re.fullmatch(r"(\w+)(?::(\d+))?", name)
+        kind = _ALIASES.get(match[1], match[1]) if match else ""
+        if not match or (kind not in _BUILT_IN and kind not in _backend_names()):
+            raise RuntimeError(f"unknown device {name!r}: use one of {', '.join(_backend_names())}, or wgpu:N")
+        key = kind, int(match[2] or 0) if index is None else index
+        if key not in _known:
+            device = super().__new__(cls)
+            device.type, device.index, device._opened = *key, None
+            _known.setdefault(key, device)
+        return _known[key]
+
+    @property
+    def _backend(self) -> Backend:
+        if self._opened is None:
+            with lock:
+                self._opened = self._opened or backend_module(self.type).open_device(self.index)
+        return self._opened
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}" if self.index else self.type
+
+    def __repr__(self) -> str:
+        return f"device({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            kind, _, index = other.partition(":")
+            return (_ALIASES.get(kind, kind), index or "0") == (self.type, str(self.index))
+        return self is other
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Device, (str(self),)
+
+
+def _backend_names() -> list[str]:
+    return [*_BUILT_IN, *sorted(entry_points(group=_ENTRY_POINTS).names)]
+
+
+def backend_module(name: str) -> ModuleType:
+    if name in _BUILT_IN:
+        return importlib.import_module(f"lazygrad.backends.{name}")
+    module: ModuleType = entry_points(group=_ENTRY_POINTS)[name].load()
+    return module
+
+
+def devices() -> list[DeviceInfo]:
+    """Every device, with its graphics API, type, features and limits."""
+    return [info for name in _backend_names() for info in backend_module(name).list_devices()]
+
+
+def _choose_default() -> Device:
+    name = os.environ.get("BACKEND", "").strip()
+    if name:
+        try:
+            return _opened(name)
+        except RuntimeError as error:
+            raise RuntimeError(f"BACKEND={name}: {error}") from None
+    adapters = backend_module("wgpu").list_devices()
+    if not adapters:
+        why = "wgpu found no graphics adapter"
+    elif adapters[0].type == "cpu":
+        why = f"the only wgpu adapter, {adapters[0].name}, is software and slower (BACKEND=wgpu uses it anyway)"
+    else:
+        try:
+            return _opened("wgpu")
+        except RuntimeError as error:
+            why = str(error)
+    print(f"lazygrad: using numpy, since {why}", file=sys.stderr)
+    return Device("numpy")
+
+
+def _opened(name: str | Device) -> Device:
+    device = Device(name)
+    _ = device._backend
+    return device
+
+
+def get_default_device() -> Device:
+    """The device that new tensors go to."""
+    global _default
+    if _default is None:
+        with lock:
+            _default = _default or _choose_default()
+    return _default
+
+
+def set_default_device(device: str | Device | None) -> None:
+    """Send new tensors to `device`. It raises if the device cannot be opened. None restores the automatic choice."""
+    global _default
+    _default = None if device is None else _opened(device)
+
+
+def resolve(device: str | Device | None) -> Device:
+    """The open device that a `device=` argument means."""
+    return get_default_device() if device is None else _opened(device)
+
+
+def synchronize(device: str | Device | None = None) -> None:
+    """Wait for all work that has been started on `device`, or on every open device."""
+    with lock:
+        for each in list(_known.values()) if device is None else [resolve(device)]:
+            if each._opened is not None:
+                each._opened.synchronize()
+
+
+def stats(device: str | Device | None = None) -> Stats:
+    """A snapshot of the counters of `device`, or of the default device."""
+    return replace(resolve(device)._backend.stats)
+
+
+def reset_peak_memory_stats(device: str | Device | None = None) -> None:
+    """Start `stats().bytes_peak` again from the bytes now in use."""
+    counters = resolve(device)._backend.stats
+    counters.bytes_peak = counters.bytes_live

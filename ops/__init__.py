@@ -1,0 +1,1 @@
+"""The primitive ops, the dtypes and each op's shape rule. Unstable: it may change in any release."""

@@ -1,0 +1,144 @@
+"""The primitive ops. Everything else, gradients included, is written in these.
+
+The comments here are the contract that every backend keeps. `arg` is the part of an op that is fixed in a plan.
+"""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import DType, Number
+
+
+class Op(Enum):
+    __hash__ = object.__hash__  # Enum's own is written in Python, and plan keys hash thousands of ops
+
+    # Leaves.
+    BUFFER = auto()  # data on the device
+    SCALAR = auto()  # a 0-d number that is a parameter of the plan
+    CONST = auto()  # a 0-d number that is written into the source; arg is the number
+    IOTA = auto()  # 0, 1, 2, ... along one axis, as int32
+
+    # Elementwise. Operands broadcast as in numpy and share a dtype. Narrow types are computed in 32 bits, then
+    # rounded or wrapped. Floats follow IEEE 754 for inf and NaN.
+    NEG = auto()
+    ABS = auto()
+    EXP = auto()
+    EXPM1 = auto()
+    LOG = auto()
+    LOG1P = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    ERF = auto()
+    FLOOR = auto()
+    ROUND = auto()  # halves go to the even neighbour
+    ADD = auto()  # arithmetic takes no bools
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # on integers it truncates, and x / 0 is 0
+    REM = auto()  # what truncating division leaves, as C's fmod; on integers x % 0 is 0
+    POW = auto()  # floats only
+    ATAN2 = auto()
+    MAX = auto()  # NaN wins in both
+    MIN = auto()
+    AND = auto()  # logical on bools, bitwise on integers
+    OR = auto()
+    XOR = auto()
+    SHL = auto()  # the count is taken modulo 32
+    SHR = auto()
+    LT = auto()  # comparisons give bool; LT and LE take no bools
+    LE = auto()
+    EQ = auto()
+    NE = auto()
+    WHERE = auto()  # (condition, then, otherwise)
+    CAST = auto()  # float to integer truncates, and is unspecified out of range; anything to bool is `!= 0`
+    BITCAST = auto()  # between 32-bit types
+    RANDOM = auto()  # (counter, key0, key1), all uint32: the first word of Threefry-2x32-20 on (counter, 0)
+    CHECK = auto()  # an index; arg is (low, high). Outside low <= index < high it is an IndexError
+    STORE = auto()  # its operand, computed once and kept in memory
+
+    # Movement.
+    RESHAPE = auto()
+    PERMUTE = auto()  # arg is the order of the axes
+    EXPAND = auto()  # broadcast as in numpy
+    FLIP = auto()  # arg is the axes
+    SLICE = auto()  # (x, *starts); arg is a Cut for each start
+    WINDOW = auto()  # arg is a Window. Its axis counts the windows, and a new last axis runs through each
+
+    # The rest.
+    UPDATE = auto()  # (base, value, *starts): base with that slice replaced; arg is a Cut for each start
+    GATHER = auto()  # (x, index) as numpy's take_along_axis; arg is the axis
+    SCATTER = auto()  # (base, index, value); arg is a Scatter. Index broadcasts to value. In "set" the last wins
+    REDUCE = auto()  # arg is a Reduction. Reduced axes stay, with size 1. 32-bit dtypes only
+    SCAN = auto()  # inclusive, along the last axis; arg is Op.ADD or Op.MUL. 32-bit dtypes only
+    SORT = auto()  # int32 indices that sort the last axis; arg is a Sort. Stable; NaN is the largest value
+    ATTENTION = auto()  # arg is an Attention. Only for backends that set `fuses_attention`
+
+
+LEAVES = frozenset((Op.BUFFER, Op.SCALAR, Op.CONST, Op.IOTA))
+COMPARISONS = frozenset((Op.LT, Op.LE, Op.EQ, Op.NE))
+ELEMENTWISE = frozenset(op for op in Op if Op.NEG.value <= op.value <= Op.STORE.value)
+MOVEMENT = frozenset(op for op in Op if Op.RESHAPE.value <= op.value <= Op.WINDOW.value)
+
+
+class Cut(NamedTuple):
+    """One sliced axis. Its start is a 0-d integer operand, a known multiple of `align`."""
+
+    axis: int
+    step: int = 1
+    align: int = 1
+
+
+class Window(NamedTuple):
+    axis: int
+    size: int
+    step: int = 1
+    dilation: int = 1
+
+
+class Scatter(NamedTuple):
+    axis: int
+    mode: Literal["set", "add"]
+
+
+ReduceKind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+
+class Reduction(NamedTuple):
+    """NaN wins in the last four kinds. The `arg` kinds give the first flat position within `axes`, as int32."""
+
+    kind: ReduceKind
+    axes: tuple[int, ...]
+    parts: int = 1  # set by the scheduler alone: above 1, a new first axis holds that many partial results
+
+
+class Sort(NamedTuple):
+    descending: bool
+    keep: int  # only the first `keep` indices are given
+
+
+class Attention(NamedTuple):
+    """One result of `softmax(scale * q @ k.T + bias) * keep @ v`, in float32.
+
+    The operands are (q, k, v, scale, bias, keep, length), and for the gradients also (d_out, lse, delta).
+    q is (batch, heads, queries, width); k and v may have fewer heads, each shared by a run of query heads.
+    bias and keep broadcast to (batch, heads, queries, keys). Keys from `length` on are never read.
+    lse is each query's log-sum-exp and delta is `(d_out * out).sum(-1)`, both (batch, heads, queries).
+    dk and dv have one head for each query head. A query that sees no key gives zeros, and +inf as its lse.
+    """
+
+    part: Literal["out", "lse", "dq", "dk", "dv"]
+    # "start": query i sees keys up to i. "end": the last query sees the key before `length`.
+    causal: Literal["no", "start", "end"]
+
+
+def identity(kind: ReduceKind, dtype: DType) -> Number:
+    """The value that leaves a reduction unchanged."""
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    return dtypes.lowest(dtype) if kind in ("max", "argmax") else dtypes.highest(dtype)
