@@ -135,12 +135,12 @@ def product(factors: Sequence[Operand], shape: Shape, axes: tuple[int, ...], dty
     def summed_first(x: Array, y: Array) -> Any:
         x, y = x.reshape(a), y.reshape(b)
         result = contraction.function(
-            np.add.reduce(spread(x, summed_a), in_a, wide, None, True).astype(storage),
-            np.add.reduce(y, in_b, wide, None, True).astype(storage),
+            np.add.reduce(spread(x, summed_a), in_a, wide, keepdims=True).astype(storage),
+            np.add.reduce(y, in_b, wide, keepdims=True).astype(storage),
         )
         if np.isfinite(result).all():
             return result
         # Multiplication does not distribute over inf: (2 - 1) * inf is inf, but 2 * inf - inf is NaN.
-        return np.add.reduce(spread(x, full_a) * y, axes, wide, None, True).astype(storage)
+        return np.add.reduce(spread(x, full_a) * y, axes, wide, keepdims=True).astype(storage)
 
     return Action(summed_first, contraction.extent)

@@ -24,7 +24,7 @@ def reduce(op: Op, operands: Sequence[Operand], arg: Reduction, shape: Shape, dt
     if kind in ("sum", "prod"):
         fold = np.add.reduce if kind == "sum" else np.multiply.reduce
         wide, storage = accumulator(dtype), dtype.storage
-        return Action(lambda array: fold(spread(array, source), axes, wide, None, True).astype(storage), extent)
+        return Action(lambda array: fold(spread(array, source), axes, wide, keepdims=True).astype(storage), extent)
     if kind in ("max", "min"):
         extreme = np.maximum.reduce if kind == "max" else np.minimum.reduce
         return Action(lambda array: extreme(array, axes, keepdims=True), extent)

@@ -1,0 +1,44 @@
+# `make run`, `make test`, `make lint` and `make bench` each set up the virtual environment first.
+# ARGS goes to pytest, as in `make bench ARGS="-k matmul"`. `make test EXTRAS=peers` also compares with PyTorch.
+
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= The capital of France is
+ARGS ?=
+EXTRAS ?=
+
+BIN = $(VENV)/bin
+PREPARE = @command -v "$(PYTHON)" >/dev/null \
+	|| { echo "$(PYTHON) was not found: install Python 3.11 or newer, or pass PYTHON=path" >&2; exit 1; }; \
+	"$(PYTHON)" .ci/prepare.py "$(VENV)"
+GPT2 = "$(BIN)/python" examples/gpt2.py
+HUB_UNREACHABLE = 3
+
+.PHONY: run test lint bench typing
+
+run:
+	$(PREPARE)
+	@$(GPT2) generate --prompt "$(PROMPT)"; status=$$?; \
+	[ $$status = $(HUB_UNREACHABLE) ] || exit $$status; \
+	echo "Training a tiny model instead, which takes about a minute." >&2; \
+	$(GPT2) train
+
+test:
+	$(PREPARE) --adapter test $(EXTRAS)
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -q -n 2 --dist worksteal -p no:benchmark $(ARGS)
+
+lint: typing
+	$(PREPARE) lint
+	"$(BIN)/python" -m ruff check .
+	"$(BIN)/python" -m ruff format --check .
+	"$(BIN)/python" -m mypy
+
+bench:
+	$(PREPARE) test peers
+	"$(BIN)/python" -m pytest test/benchmarks $(ARGS)
+
+# mypy and editors cannot follow the folder mapping in pyproject.toml, so give them the package as links.
+typing:
+	@mkdir -p build/typing/lazygrad
+	@find -L build/typing/lazygrad -maxdepth 1 -type l -exec rm {} +
+	@for path in lazy/[!_]* lazy/*.py ops backends nn examples; do ln -sf "../../../$$path" build/typing/lazygrad/; done
