@@ -35,7 +35,7 @@ lint: typing
 
 bench:
 	$(PREPARE) test peers
-	"$(BIN)/python" -m pytest test/benchmarks $(ARGS)
+	"$(BIN)/python" -m pytest test/benchmarks -q --tb=short --benchmark-quiet $(ARGS)
 
 # mypy and editors cannot follow the folder mapping in pyproject.toml, so give them the package as links.
 typing:

@@ -15,7 +15,7 @@ import sys
 
 ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 OLDEST = (3, 11)
-VENV_ENTRIES = {"bin", "include", "lib", "lib64", "share", "pyvenv.cfg", ".gitignore"}
+VENV_ENTRIES = {"bin", "include", "lib", "lib64", "share", "etc", "pyvenv.cfg", ".gitignore", ".lock", "CACHEDIR.TAG"}
 DRIVER = "mesa-vulkan-drivers"
 MODULES = {"pytest-xdist": "xdist", "types-tqdm": None}  # where a package's module is not named after it
 
@@ -61,8 +61,9 @@ def make_environment(folder, python):
         version = sys.version.split()[0]
         fail("lazygrad needs Python 3.11 or newer, and this is", version + ". Name another: make PYTHON=python3.11")
     entries = set(os.listdir(folder)) if os.path.isdir(folder) else set()
-    if "pyvenv.cfg" not in entries and (entries - VENV_ENTRIES or any(files for _, _, files in os.walk(folder))):
-        fail(folder, "holds other files and is not a virtual environment: remove it, or pass VENV=folder")
+    has_files = any(files for _, _, files in os.walk(folder))
+    if entries - VENV_ENTRIES or (has_files and "pyvenv.cfg" not in entries):  # the folder is about to be emptied
+        fail(folder, "holds files that are no part of a virtual environment: remove it, or pass VENV=folder")
     say("Creating the virtual environment", folder)
     if subprocess.call([sys.executable, "-m", "venv", "--clear", folder]):
         fail("Could not create", folder + ". On Debian and Ubuntu: sudo apt-get install python3-venv")
@@ -118,8 +119,9 @@ def main():
     parser.add_argument("folder")
     parser.add_argument("--adapter", action="store_true", help="install a software driver if wgpu finds no adapter")
     options, extras = parser.parse_known_args()
-    python = os.path.join(options.folder, "bin", "python")
-    make_environment(options.folder, python)
+    folder = os.path.realpath(options.folder)
+    python = os.path.join(folder, "bin", "python")
+    make_environment(folder, python)
     install(python, extras)
     if options.adapter:
         provide_adapter(python)

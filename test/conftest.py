@@ -56,7 +56,7 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _numpy_by_default():
+def _default_device():
     """A test that asks for no device runs on numpy, whatever the machine has and whatever ran before."""
     devices.set_default_device("numpy")
 
