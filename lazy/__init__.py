@@ -1,1 +1,69 @@
-"""PyTorch-style tensors, fused into WGSL kernels that run on any GPU."""
+"""PyTorch-style tensors, fused into WGSL kernels that run on any GPU.
+
+This file lists the public names. Those that live above `Tensor` load on first use.
+"""
+
+# ruff: noqa: F403, F405
+import importlib as _importlib
+import math as _math
+import typing as _typing
+
+from lazygrad.frontend import autograd as autograd
+from lazygrad.frontend import cuda as cuda
+from lazygrad.frontend import methods as _methods  # noqa: F401  (it gives Tensor its methods)
+from lazygrad.frontend.arithmetic import *
+from lazygrad.frontend.autograd import enable_grad as enable_grad
+from lazygrad.frontend.autograd import inference_mode as inference_mode
+from lazygrad.frontend.autograd import is_grad_enabled as is_grad_enabled
+from lazygrad.frontend.autograd import no_grad as no_grad
+from lazygrad.frontend.autograd import set_grad_enabled as set_grad_enabled
+from lazygrad.frontend.basics import *
+from lazygrad.frontend.creation import *
+from lazygrad.frontend.einsum import *
+from lazygrad.frontend.gathering import *
+from lazygrad.frontend.joining import *
+from lazygrad.frontend.logic import *
+from lazygrad.frontend.ordering import *
+from lazygrad.frontend.products import *
+from lazygrad.frontend.random import *
+from lazygrad.frontend.reductions import *
+from lazygrad.frontend.shaping import *
+from lazygrad.frontend.unary import *
+
+if _typing.TYPE_CHECKING:
+    from lazygrad import nn as nn
+    from lazygrad import optim as optim
+    from lazygrad.nn.serialization import load as load
+    from lazygrad.nn.serialization import save as save
+    from lazygrad.runtime.explain import explain as explain
+    from lazygrad.runtime.jit import jit as jit
+    from lazygrad.runtime.profile import profile as profile
+
+e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
+clip = clamp
+concat = concatenate = cat
+swapaxes = swapdims = transpose
+
+_SUBMODULES = ("nn", "optim")
+_LATE = {
+    "explain": "runtime.explain",
+    "jit": "runtime.jit",
+    "load": "nn.serialization",
+    "profile": "runtime.profile",
+    "save": "nn.serialization",
+}
+
+if not _typing.TYPE_CHECKING:
+    __all__ = sorted({*globals(), *_SUBMODULES, *_LATE} - {"backends", "frontend", "graph", "ops", "runtime"})
+    __all__ = [_name for _name in __all__ if not _name.startswith("_")]
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return _importlib.import_module(f"lazygrad.{name}")
+        if name in _LATE:
+            value = globals()[name] = getattr(_importlib.import_module(f"lazygrad.{_LATE[name]}"), name)
+            return value
+        raise AttributeError(_importlib.import_module("lazygrad.frontend.basics").missing(name))
+
+    def __dir__():
+        return __all__

@@ -1,0 +1,113 @@
+"""Checking and normalizing what users pass to ops: dimensions, shapes and PyTorch's alternative keywords."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from operator import index
+from typing import Any, ParamSpec, TypeVar
+
+from lazygrad.frontend.tensor import Tensor
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.shapes import Shape
+from lazygrad.runtime.devices import Device
+
+Dims = int | Sequence[int] | None
+Sizes = int | Sequence[int]
+DeviceLike = str | Device | None
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def axis_of(name: str, dim: int, rank: int) -> int:
+    """`dim` counted from the front. A 0-d tensor accepts 0 and -1."""
+    dim, limit = index(dim), rank or 1
+    if not -limit <= dim < limit:
+        raise IndexError(f"{name}: dimension {dim} is out of range: expected {-limit} to {limit - 1}")
+    return dim % limit
+
+
+def axes_of(name: str, dim: Dims, rank: int) -> tuple[int, ...]:
+    """The axes that `dim` names. None and an empty sequence name them all."""
+    if dim is None:
+        return tuple(range(rank))
+    axes = tuple([axis_of(name, each, rank) for each in integers(name, [dim])])
+    if len(set(axes)) < len(axes):
+        raise RuntimeError(f"{name}: {dim} names a dimension more than once")
+    return axes if axes and rank else tuple(range(rank))
+
+
+def integers(name: str, values: Sequence[Any], keyword: Sizes | None = None) -> tuple[int, ...]:
+    """Integers given one by one, as one sequence, or by keyword."""
+    if keyword is not None:
+        values = (*values, keyword)
+    if len(values) == 1 and isinstance(values[0], (tuple, list)):
+        values = values[0]
+    try:
+        return tuple(map(index, values))
+    except TypeError:
+        raise TypeError(f"{name}: expected integers, not {tuple(values)}") from None
+
+
+def shape_of(name: str, sizes: Sequence[Any], keyword: Sizes | None = None) -> Shape:
+    if not sizes and keyword is None:
+        raise TypeError(f"{name}: a size is needed")
+    shape = integers(name, sizes, keyword)
+    if shape and min(shape) < 0:
+        raise RuntimeError(f"{name}: the shape {shape} has a negative size")
+    return shape
+
+
+def dtype_of(name: str, dtype: object, default: DType) -> DType:
+    if dtype is None:
+        return default
+    if isinstance(dtype, DType):
+        return dtype
+    if dtype is float or dtype is int or dtype is bool:
+        return {float: dtypes.float64, int: dtypes.int64, bool: dtypes.bool_}[dtype]
+    raise TypeError(f"{name}: dtype must be one of lazygrad's, such as lazygrad.float32, not {dtype!r}")
+
+
+def need_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a Tensor, not {type(value).__name__}")
+
+
+def need_float(name: str, tensor: Tensor) -> None:
+    need_tensor(name, tensor)
+    if not tensor._dtype.is_floating_point:
+        raise RuntimeError(f"{name}: needs a floating point tensor, not {tensor._dtype.name}")
+
+
+def same_device(name: str, first: Tensor, *others: Tensor | None) -> Device:
+    need_tensor(name, first)
+    device = first._cell.device
+    for other in others:
+        if other is not None:
+            need_tensor(name, other)
+            if other._cell.device is not device:
+                raise RuntimeError(f"{name}: tensors are on different devices, {device} and {other.device}: use to()")
+    return device
+
+
+def same_dtype(name: str, first: Tensor, *others: Tensor | None) -> None:
+    for other in others:
+        if other is not None and other._dtype is not first._dtype:
+            raise RuntimeError(f"{name}: the dtypes {first._dtype.name} and {other._dtype.name} differ: use to()")
+
+
+def numpy_keywords(function: Callable[P, R]) -> Callable[P, R]:
+    """Accept `axis` for `dim` and `keepdims` for `keepdim`, as PyTorch does."""
+
+    @functools.wraps(function)
+    def renamed(*args: P.args, **kwargs: P.kwargs) -> R:
+        for theirs, ours in (("axis", "dim"), ("keepdims", "keepdim")):
+            if theirs in kwargs and ours not in kwargs:
+                kwargs[ours] = kwargs.pop(theirs)
+        if args and not isinstance(args[0], (tuple, list)):
+            need_tensor(function.__name__, args[0])
+        return function(*args, **kwargs)
+
+    return renamed

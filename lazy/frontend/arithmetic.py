@@ -1,0 +1,298 @@
+"""Elementwise ops on two or three operands, with their gradients."""
+
+from __future__ import annotations
+
+from lazygrad.frontend.arguments import same_dtype
+from lazygrad.frontend.logic import where
+from lazygrad.frontend.promotion import (
+    HALF,
+    ONE,
+    ZERO,
+    Fixed,
+    Operand,
+    cast,
+    floating,
+    node_as,
+    pair,
+    result_type,
+    together,
+    wide,
+)
+from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
+from lazygrad.graph import build
+from lazygrad.graph.node import Node
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.devices import Device
+
+__all__ = [
+    "add", "addcdiv", "addcmul", "atan2", "clamp", "clamp_max", "clamp_min", "div", "floor_divide", "fmod", "lerp",
+    "maximum", "minimum", "mul", "pow", "remainder", "sub", "true_divide",
+]  # fmt: skip
+
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
+
+
+def _apply(op: Op, a: Operand, b: Operand, dtype: DType, device: Device) -> Tensor:
+    if dtype.itemsize == 4:
+        return wrap(build.binary(op, node_as(a, dtype), node_as(b, dtype)), device)
+    if dtype is dtypes.bool_:
+        if op not in _ON_BOOLS:
+            raise NotImplementedError(f"{op.name.lower()}: not defined on bool tensors: use ^ or ~, or cast them")
+        op = _ON_BOOLS[op]
+    elif not (isinstance(a, Tensor) and isinstance(b, Tensor) and a._dtype is b._dtype):
+        # A number or a 0-d tensor keeps its range and precision: only the result is narrowed.
+        working = dtypes.widened(dtype)
+        return wrap(build.cast(build.binary(op, node_as(a, working), node_as(b, working)), dtype), device)
+    return wrap(build.binary(op, node_as(a, dtype), node_as(b, dtype)), device)
+
+
+def _scaled(name: str, other: Operand, alpha: Operand, dtype: DType) -> Operand:
+    if isinstance(alpha, float) and not dtype.is_floating_point:
+        raise RuntimeError(f"{name}: alpha must be an integer for {dtype.name} tensors, not {alpha}")
+    return (wide(other) if isinstance(other, Tensor) else other) * alpha
+
+
+def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input + alpha * other`."""
+    a, b, dtype, device = pair("add", input, other)
+    if type(alpha) is not int or alpha != 1:
+        b = _scaled("add", b, alpha, dtype)
+    return record(_apply(Op.ADD, a, b, dtype, device), (a, unchanged), (b, unchanged))
+
+
+def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input - alpha * other`."""
+    a, b, dtype, device = pair("sub", input, other)
+    if type(alpha) is not int or alpha != 1:
+        b = _scaled("sub", b, alpha, dtype)
+    return record(_apply(Op.SUB, a, b, dtype, device), (a, unchanged), (b, Tensor.neg))
+
+
+def mul(input: Operand, other: Operand) -> Tensor:
+    """`input * other`."""
+    a, b, dtype, device = pair("mul", input, other)
+    return record(_apply(Op.MUL, a, b, dtype, device), (a, mul, b), (b, mul, a))
+
+
+def true_divide(input: Operand, other: Operand) -> Tensor:
+    """`input / other`, in floating point."""
+    a, b, dtype, device = pair("div", input, other)
+    result = _apply(Op.DIV, a, b, floating(dtype), device)
+    return record(result, (a, true_divide, b), (b, _divisor_gradient, a, b))
+
+
+def _divisor_gradient(gradient: Tensor, a: Operand, b: Tensor) -> Tensor:
+    return -gradient * (a / b / b)
+
+
+def no_gradient(gradient: Tensor) -> Tensor:
+    """The rule of an op that is constant between its jumps."""
+    return gradient.new_zeros(gradient._shape)
+
+
+def _divisible(name: str, input: Operand, other: Operand) -> tuple[Operand, Operand, DType, Device]:
+    a, b, dtype, device = pair(name, input, other)
+    if dtype is dtypes.bool_:
+        raise NotImplementedError(f"{name}: not defined on bool tensors")
+    if dtype.kind == "int" and not isinstance(b, Tensor) and b == 0:
+        raise RuntimeError(f"{name}: integer division by zero")
+    return a, b, dtype, device
+
+
+def _truncated(a: Operand, b: Operand, dtype: DType, device: Device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """In 32 bits: both operands, what truncating division leaves, and where flooring division differs from it."""
+    x, y = (wrap(node_as(operand, dtypes.widened(dtype)), device) for operand in (a, b))
+    rest = _apply(Op.REM, x, y, x._dtype, device)
+    zero = rest.new_zeros(())
+    return x, y, rest, (rest != zero) & ((rest < zero) ^ (y < zero))
+
+
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """`input // other`, rounded down as in Python."""
+    a, b, dtype, device = _divisible("floor_divide", input, other)
+    x, y, rest, differs = _truncated(a, b, dtype, device)
+    if dtype.kind == "int":
+        return cast(_apply(Op.DIV, x, y, x._dtype, device) - cast(differs, x._dtype), dtype)
+    # Not floor(x / y), whose quotient may round up to a whole number.
+    quotient = where(y == ZERO, x / y, ((x - rest) / y).round() - cast(differs, x._dtype))
+    return record(cast(quotient, dtype), (a, no_gradient), (b, no_gradient))
+
+
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """`input / other`. With `rounding_mode` "floor" or "trunc" the result is whole, and integers stay integers."""
+    if rounding_mode is None:
+        return true_divide(input, other)
+    if rounding_mode == "floor":
+        return floor_divide(input, other)
+    if rounding_mode != "trunc":
+        raise RuntimeError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    a, b, dtype, device = _divisible("div", input, other)
+    return true_divide(a, b).trunc() if dtype.is_floating_point else _apply(Op.DIV, a, b, dtype, device)
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    """`input % other`, with the sign of `other` as in Python."""
+    a, b, dtype, device = _divisible("remainder", input, other)
+    _, y, rest, differs = _truncated(a, b, dtype, device)
+    result = cast(where(differs, rest + y, rest), dtype)
+    return record(result, (a, unchanged), (b, lambda g, a, b: -g * floor_divide(a, b), a, b))
+
+
+def fmod(input: Operand, other: Operand) -> Tensor:
+    """The remainder with the sign of `input`, as in C."""
+    a, b, dtype, device = _divisible("fmod", input, other)
+    result = _apply(Op.REM, a, b, dtype, device)
+    return record(result, (a, unchanged), (b, lambda g, a, b: -g * true_divide(a, b).trunc(), a, b))
+
+
+def _whole_power(x: Node, exponent: int) -> Node:
+    """By squaring and multiplying."""
+    if exponent < 2:
+        return x if exponent else build.expand(build.const(1, x.dtype), x.shape)
+    half = _whole_power(x, exponent // 2)
+    square = build.binary(Op.MUL, half, half)
+    return build.binary(Op.MUL, square, x) if exponent % 2 else square
+
+
+def _fixed_power(x: Node, exponent: Number) -> Node:
+    if x.dtype.kind == "int" or exponent in (0, 1, 2, 3, 4):
+        if exponent < 0:
+            raise RuntimeError("pow: integers cannot be raised to a negative integer power")
+        return _whole_power(x, int(exponent))
+    if exponent in (-1, -2):
+        return build.binary(Op.DIV, build.const(1, x.dtype), _whole_power(x, int(-exponent)))
+    if exponent in (0.5, -0.5):
+        return build.unary(Op.SQRT if exponent > 0 else Op.RSQRT, x)
+    return build.binary(Op.POW, x, build.const(exponent, x.dtype))
+
+
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    one = base.new_ones(())
+    result, square, bits = one, base, exponent.abs()
+    for _ in range(31):
+        result = where((bits & one) == one, result * square, result)
+        square, bits = square * square, bits >> one
+    return where((exponent < 0) & (base.abs() != one), 0, result)
+
+
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`."""
+    a, b, dtype, device = pair("pow", input, exponent)
+    working = dtypes.widened(dtype)
+    if not isinstance(b, Tensor):
+        result = wrap(build.cast(_fixed_power(node_as(a, working), b), dtype), device)
+        return record(result, (a, _fixed_power_gradient, a, b))
+    if not dtype.is_floating_point:
+        return cast(_integer_power(wrap(node_as(a, working), device), cast(b, working)), dtype)
+    result = _apply(Op.POW, a, b, dtype, device)
+    return record(result, (a, _base_gradient, a, b), (b, _exponent_gradient, a, b, result))
+
+
+def _fixed_power_gradient(gradient: Tensor, base: Tensor, exponent: Number) -> Tensor:
+    return gradient * (pow(base, exponent - 1) * Fixed(exponent)) if exponent else no_gradient(gradient)
+
+
+def _base_gradient(gradient: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
+    return where(exponent == ZERO, ZERO, gradient * (exponent * pow(base, exponent - ONE)))
+
+
+def _exponent_gradient(gradient: Tensor, base: Operand, exponent: Tensor, result: Tensor) -> Tensor:
+    if not isinstance(base, Tensor):
+        base = gradient.new_full((), base)
+    return gradient * where((base == ZERO) & (exponent >= ZERO), ZERO, result * base.log())
+
+
+def atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The angle of the point (`other`, `input`)."""
+    a, b, dtype, device = pair("atan2", input, other)
+    return record(
+        _apply(Op.ATAN2, a, b, floating(dtype), device),
+        (a, lambda g, a, b: g * _over_squared_length(b, a), a, b),
+        (b, lambda g, a, b: -g * _over_squared_length(a, b), a, b),
+    )
+
+
+def _over_squared_length(a: Operand, b: Operand) -> Tensor:
+    squared = add(a * a, b * b)
+    return a / where(squared == ZERO, ONE, squared)
+
+
+def _winner_gradient(gradient: Tensor, larger: Operand, smaller: Operand) -> Tensor:
+    return where(larger < smaller, ZERO, where(larger == smaller, gradient * HALF, gradient))  # type: ignore[arg-type]
+
+
+def maximum(input: Tensor, other: Tensor) -> Tensor:
+    """The larger of each pair. NaN wins."""
+    a, b, dtype, device = pair("maximum", input, other)
+    return record(_apply(Op.MAX, a, b, dtype, device), (a, _winner_gradient, a, b), (b, _winner_gradient, b, a))
+
+
+def minimum(input: Tensor, other: Tensor) -> Tensor:
+    """The smaller of each pair. NaN wins."""
+    a, b, dtype, device = pair("minimum", input, other)
+    return record(_apply(Op.MIN, a, b, dtype, device), (a, _winner_gradient, b, a), (b, _winner_gradient, a, b))
+
+
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """`input`, raised to at least `min`."""
+    a, b, dtype, device = pair("clamp", input, min)
+    return record(
+        _apply(Op.MAX, a, b, dtype, device),
+        (a, lambda g, a, b: where(a >= b, g, ZERO), a, b),
+        (b, lambda g, a, b: where(a < b, g, ZERO), a, b),
+    )
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """`input`, lowered to at most `max`."""
+    a, b, dtype, device = pair("clamp", input, max)
+    return record(
+        _apply(Op.MIN, a, b, dtype, device),
+        (a, lambda g, a, b: where(a <= b, g, ZERO), a, b),
+        (b, lambda g, a, b: where(a > b, g, ZERO), a, b),
+    )
+
+
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`input`, kept between `min` and `max`. Either may be None."""
+    if min is None and max is None:
+        raise RuntimeError("clamp: at least one of min and max is needed")
+    result = input if min is None else clamp_min(input, min)
+    return result if max is None else clamp_max(result, max)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """`input + weight * (end - input)`."""
+    same_dtype("lerp", input, end)
+    start, stop = wide(input), wide(end)
+    gap = stop - start
+    # Measuring from the nearer end makes a weight of 1 exact. A 0-d weight, as optimizers use, skips that choice.
+    if not isinstance(weight, Tensor):
+        result = start + gap * weight if abs(weight) < 0.5 else stop - gap * (1 - weight)
+    elif weight._shape:
+        result = where(weight.abs() < HALF, start + gap * weight, stop - gap * (ONE - weight))
+    else:
+        result = start + gap * weight
+    return cast(result, input._dtype)
+
+
+def _common_dtype(name: str, input: Tensor, a: Tensor, b: Tensor) -> DType:
+    return input._dtype if input._dtype is a._dtype is b._dtype else result_type(*together(name, input, a, b)[0])
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`."""
+    dtype = _common_dtype("addcmul", input, tensor1, tensor2)
+    scaled = wide(tensor1) if type(value) is int and value == 1 else mul(wide(tensor1), value)
+    return cast(add(wide(input), mul(scaled, wide(tensor2))), dtype)
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`."""
+    if not (tensor1._dtype.is_floating_point or tensor2._dtype.is_floating_point):
+        raise RuntimeError("addcdiv: cannot divide two integer tensors: cast one to a floating point dtype")
+    dtype = _common_dtype("addcdiv", input, tensor1, tensor2)
+    scaled = wide(tensor1) if type(value) is int and value == 1 else mul(wide(tensor1), value)
+    return cast(add(wide(input), true_divide(scaled, wide(tensor2))), dtype)

@@ -1,0 +1,31 @@
+"""The ranges of the dtypes, as they are stored: `float64` and `int64` report 32 bits."""
+
+from __future__ import annotations
+
+import ml_dtypes
+
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import DType
+
+
+class finfo:
+    """The `bits`, `eps`, `min`, `max`, `tiny` and `resolution` of a floating point dtype."""
+
+    def __init__(self, type: DType = dtypes.float32) -> None:
+        if not isinstance(type, DType) or not type.is_floating_point:
+            raise TypeError(f"finfo: needs a floating point dtype, not {type}")
+        info = ml_dtypes.finfo(type.storage)
+        self.dtype, self.bits = type.name, type.itemsize * 8
+        self.eps, self.resolution = float(info.eps), float(info.resolution)
+        self.min, self.max = float(info.min), float(info.max)
+        self.tiny = self.smallest_normal = float(info.tiny)
+
+
+class iinfo:
+    """The `bits`, `min` and `max` of an integer dtype."""
+
+    def __init__(self, type: DType) -> None:
+        if not isinstance(type, DType) or type.kind != "int":
+            raise TypeError(f"iinfo: needs an integer dtype, not {type}")
+        self.dtype, self.bits = type.name, type.itemsize * 8
+        self.min, self.max = int(dtypes.lowest(type)), int(dtypes.highest(type))

@@ -1,0 +1,348 @@
+"""Random numbers.
+
+Each draw hashes its element's position with a key that the host makes from the seed and a count of draws. So a
+draw is fixed when it is called, fuses like any elementwise op, and is the same on every backend.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import struct
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from lazygrad.frontend.arguments import DeviceLike, Sizes, dtype_of, need_float, shape_of
+from lazygrad.frontend.creation import like, made, need_countable, tensor
+from lazygrad.frontend.mutation import assign
+from lazygrad.frontend.promotion import ONE, ZERO, Fixed, Operand, cast, together, wide
+from lazygrad.frontend.tensor import Tensor, record, wrap
+from lazygrad.graph import build
+from lazygrad.graph.node import Node
+from lazygrad.ops import dtypes, shapes
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.primitives import Op
+from lazygrad.ops.shapes import Shape
+from lazygrad.runtime.cell import fresh_scalars
+from lazygrad.runtime.devices import Device, resolve
+
+__all__ = [
+    "Generator", "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "normal", "rand",
+    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed", "set_rng_state",
+]  # fmt: skip
+
+_MASK = 2**64 - 1
+_STATE = struct.Struct("<4sQQ")  # a tag that holds the format's version, the seed, the number of draws
+_STATE_TAG = b"lgr1"
+_SIGNIFICANT_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8}
+_drawing = threading.Lock()
+
+
+def _mix(word: int) -> int:
+    """SplitMix64's finalizer: a one-to-one scramble of 64 bits."""
+    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    word = (word ^ word >> 27) * 0x94D049BB133111EB & _MASK
+    return word ^ word >> 31
+
+
+class Generator:
+    """A stream of random numbers. One generator serves every device."""
+
+    def __init__(self, device: DeviceLike = None) -> None:
+        self._seed, self._draws = int.from_bytes(os.urandom(8)), 0
+
+    def manual_seed(self, seed: int) -> Self:
+        """Start the stream that `seed` names."""
+        self._restart(int(seed) & _MASK, 0)
+        return self
+
+    def seed(self) -> int:
+        """Start an unpredictable stream, and return its seed."""
+        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
+
+    def initial_seed(self) -> int:
+        """The seed of the current stream."""
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        """The seed and the place in the stream, as a uint8 tensor on the host."""
+        return tensor(np.frombuffer(_STATE.pack(_STATE_TAG, self._seed, self._draws), np.uint8), device="numpy")
+
+    def set_state(self, new_state: Tensor) -> Self:
+        """Go on from where `get_state` was called."""
+        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
+            raise TypeError("set_state: a random state is a uint8 tensor")
+        raw = new_state.numpy().tobytes()
+        if len(raw) != _STATE.size or not raw.startswith(_STATE_TAG):
+            raise RuntimeError("set_state: this is not a random state that this version of lazygrad can read")
+        self._restart(*_STATE.unpack(raw)[1:])
+        return self
+
+    def _restart(self, seed: int, draws: int) -> None:
+        def restart() -> list[int]:
+            self._seed, self._draws = seed, draws
+            return []
+
+        fresh_scalars(restart, dtypes.uint32)  # so that `jit` restarts it at the same point of each replay
+
+    def _next_key(self) -> list[int]:
+        with _drawing:
+            self._draws += 1
+            key = _mix(_mix(self._seed) + self._draws * 0x9E3779B97F4A7C15 & _MASK)
+        return [key & 0xFFFFFFFF, key >> 32]
+
+
+default_generator = Generator()
+
+
+def manual_seed(seed: int) -> Generator:
+    """Seed the default generator."""
+    return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Seed the default generator unpredictably, and return the seed."""
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The seed of the default generator."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """The state of the default generator."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Restore the state of the default generator."""
+    default_generator.set_state(new_state)
+
+
+def draw_key(generator: Generator | None = None) -> list[Node]:
+    return fresh_scalars((generator or default_generator)._next_key, dtypes.uint32)
+
+
+def _bits(shape: Shape, generator: Generator | None) -> Node:
+    need_countable("random", math.prod(shape))
+    return build.random_bits(shape, *draw_key(generator))
+
+
+def _fraction(
+    shape: Shape, device: Device, generator: Generator | None, bits: int = 24, centred: bool = False
+) -> Tensor:
+    """Multiples of 2**-bits in [0, 1), as float32. Centred ones lie half a step higher, so they are never 0."""
+    top = build.binary(Op.SHR, _bits(shape, generator), build.const(32 - bits, dtypes.uint32))
+    steps = wrap(build.cast(top, dtypes.float32), device)
+    return (steps + Fixed(0.5) if centred else steps) * Fixed(2.0**-bits)
+
+
+def _gaussian(shape: Shape, device: Device, generator: Generator | None) -> Tensor:
+    """By the Box-Muller transform. The angle stays where every driver's cosine is accurate."""
+    radius = (_fraction(shape, device, generator, 23, centred=True).log() * Fixed(-2)).sqrt()
+    return radius * (_fraction(shape, device, generator) * Fixed(math.pi)).cos()
+
+
+def _exponential(shape: Shape, device: Device, generator: Generator | None) -> Tensor:
+    return -(-_fraction(shape, device, generator, 23, centred=True)).log1p()
+
+
+def keep_multiplier(shape: Shape, p: float, key: list[Node]) -> Node:
+    """Dropout's float32 factor: 0 with probability `p`, else 1 / (1 - p). The same key gives the same factor."""
+    need_countable("dropout", math.prod(shape))
+    threshold = build.scalar(min(int(p * 2**32), 2**32 - 1), dtypes.uint32)
+    kept = build.binary(Op.LE, threshold, build.random_bits(shape, *key))
+    return build.where(kept, build.scalar(1 / (1 - p) if p < 1 else 0, dtypes.float32), build.const(0, dtypes.float32))
+
+
+def dropped(input: Tensor, p: float, shape: Shape, key: list[Node]) -> Tensor:
+    """Dropout with a factor of `shape`. The gradient makes the factor again instead of saving it."""
+    factor = wrap(keep_multiplier(shape, p, key), input._cell.device)
+    return record(cast(wide(input.detach()) * factor, input._dtype), (input, dropped, p, shape, key))
+
+
+def _float_dtype(name: str, dtype: DType | None) -> DType:
+    dtype = dtype_of(name, dtype, dtypes.float32)
+    if not dtype.is_floating_point:
+        raise NotImplementedError(f"{name}: needs a floating point dtype, not {dtype.name}")
+    return dtype
+
+
+def rand(
+    *sizes: Sizes,
+    size: Sizes | None = None,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """Uniform numbers in [0, 1)."""
+    dtype = _float_dtype("rand", dtype)
+    values = _fraction(shape_of("rand", sizes, size), resolve(device), generator, _SIGNIFICANT_BITS.get(dtype, 24))
+    return cast(values, dtype).requires_grad_(requires_grad)
+
+
+def randn(
+    *sizes: Sizes,
+    size: Sizes | None = None,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """Normal numbers with mean 0 and variance 1."""
+    dtype = _float_dtype("randn", dtype)
+    values = _gaussian(shape_of("randn", sizes, size), resolve(device), generator)
+    return cast(values, dtype).requires_grad_(requires_grad)
+
+
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Sizes | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Uniform integers in [low, high). `randint(high, size)` starts at 0."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    shape, low, high = shape_of("randint", [size]), int(low), int(high)
+    dtype = dtype_of("randint", dtype, dtypes.int64)
+    if low >= high:
+        raise RuntimeError(f"randint: low must be below high, not {low} and {high}")
+    for extreme in (low, high - 1):
+        build.scalar(extreme, dtype if dtype.kind == "int" else dtypes.int32)  # raises if it does not fit
+    bits, count = _bits(shape, generator), high - low
+    if count < 2**32:
+        # A remainder favours small values unless the bits fall below a whole multiple, so large ranges draw again.
+        limit = build.scalar(2**32 // count * count - 1, dtypes.uint32)
+        for _ in range(0 if count < 2**16 else 2 if count < 2**26 else 16):
+            bits = build.where(build.binary(Op.LE, bits, limit), bits, _bits(shape, generator))
+        bits = build.binary(Op.REM, bits, build.scalar(count, dtypes.uint32))
+    bits = build.binary(Op.ADD, bits, build.scalar(low % 2**32, dtypes.uint32))
+    node = bits if dtype is dtypes.uint32 else build.cast(build.bitcast(bits, dtypes.int32), dtype)
+    return made(node, device, requires_grad)
+
+
+def randperm(
+    n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    """The integers below `n` in random order."""
+    (n,) = shape = shape_of("randperm", [n])
+    order = build.argsort(_bits(shape, generator), False, n)
+    if n > 2**12:  # keys may tie, and a second shuffle breaks the order that ties keep
+        order = build.gather(order, build.argsort(_bits(shape, generator), False, n), 0)
+    return made(build.cast(order, dtype_of("randperm", dtype, dtypes.int64)), device, False)
+
+
+def rand_like(
+    input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """`rand` with the shape, dtype and device of `input`."""
+    return rand(input.shape, **like("rand_like", input, dtype, device, requires_grad))
+
+
+def randn_like(
+    input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    """`randn` with the shape, dtype and device of `input`."""
+    return randn(input.shape, **like("randn_like", input, dtype, device, requires_grad))
+
+
+def randint_like(
+    input: Tensor, low: int = 0, high: int | None = None, *, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    """`randint` with the shape, dtype and device of `input`."""
+    return randint(low, high, input.shape, **like("randint_like", input, dtype, device, False))
+
+
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    size: Sizes | None = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Normal numbers. `mean` and `std` are tensors that give the shape, or numbers with a `size`."""
+    if not isinstance(std, Tensor) and std < 0:
+        raise RuntimeError(f"normal: std must not be negative, not {std}")
+    tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
+    if tensors:
+        device, dtype = together("normal", mean, std)[1], dtype or tensors[0]._dtype
+        size = shapes.broadcast("normal", tensors[0]._shape, tensors[-1]._shape)
+    noise = _gaussian(shape_of("normal", [], size), resolve(device), generator)
+    return cast((noise * std + mean).detach(), _float_dtype("normal", dtype)).requires_grad_(requires_grad)
+
+
+def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with normal numbers."""
+    return assign(self, normal(mean, std, self._shape, generator=generator, dtype=self._dtype, device=self.device))
+
+
+def uniform_(self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with uniform numbers from `a` to `b`."""
+    if a > b:
+        raise RuntimeError(f"uniform_: the range from {a} to {b} is empty")
+    values = rand(self._shape, generator=generator, dtype=self._dtype, device=self.device)
+    return assign(self, cast(wide(values) * (b - a) + a, self._dtype))
+
+
+def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with exponential numbers of rate `lambd`."""
+    need_float("exponential_", self)
+    if not lambd > 0:
+        raise RuntimeError(f"exponential_: the rate must be positive, not {lambd}")
+    return assign(self, cast(_exponential(self._shape, self.device, generator) / lambd, self._dtype))
+
+
+def random_(self: Tensor, low: int, high: int | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Fill with uniform integers in [low, high). `random_(high)` starts at 0."""
+    return assign(self, randint(low, high, self._shape, generator=generator, dtype=self._dtype, device=self.device))
+
+
+def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Ones with the probabilities in `input`, or with probability `p`, and zeros elsewhere."""
+    if p is None:
+        need_float("bernoulli", input)
+        p = input
+    elif not isinstance(p, Tensor) and not 0 <= p <= 1:
+        raise RuntimeError(f"bernoulli: p must lie between 0 and 1, not {p}")
+    return cast(_fraction(input._shape, input.device, generator) < p, input._dtype)
+
+
+def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+    """Fill with ones with probability `p`, and zeros elsewhere."""
+    return self.copy_(bernoulli(self, p, generator=generator))
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Indices drawn in proportion to the weights in each row. A weight of zero is never drawn."""
+    need_float("multinomial", input)
+    if len(input._shape) not in (1, 2):
+        raise RuntimeError(f"multinomial: the weights must have 1 or 2 dimensions, not shape {input._shape}")
+    count = input._shape[-1]
+    if num_samples < 1 or not count or (num_samples > count and not replacement):
+        raise RuntimeError(f"multinomial: cannot draw {num_samples} samples from {count} weights")
+    weights = wide(input.detach())
+    if replacement and num_samples > 1:
+        weights = weights.unsqueeze(-2).expand(*input._shape[:-1], num_samples, count)
+    # The first of several exponential clocks to ring is each one in proportion to its rate.
+    speeds = (weights / _exponential(weights._shape, input.device, generator)).where(weights > ZERO, -ONE)
+    if num_samples > 1 and not replacement:
+        return speeds.topk(num_samples).indices
+    return speeds.argmax(-1, keepdim=num_samples == 1)

@@ -1,0 +1,327 @@
+"""Ops that give a view: the same elements under another shape, so that writes show through."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from operator import index
+from typing import Any
+
+from lazygrad.frontend.arguments import Dims, Sizes, axes_of, axis_of, integers, need_tensor, numpy_keywords
+from lazygrad.frontend.bounds import checked_start
+from lazygrad.frontend.engine import sum_to
+from lazygrad.frontend.tape import Gradients, Part
+from lazygrad.frontend.tensor import Size, Tensor, record_joint, tracked, wrap
+from lazygrad.frontend.views import Expand, Permute, Reshape, Slice, Strides, Unfold, row_major, strides_through
+from lazygrad.graph import build
+from lazygrad.ops import shapes
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.primitives import Window
+from lazygrad.ops.shapes import Shape
+
+__all__ = [
+    "broadcast_shapes", "broadcast_tensors", "broadcast_to", "chunk", "diagonal", "flatten", "movedim", "narrow",
+    "permute", "reshape", "select", "split", "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze",
+]  # fmt: skip
+
+
+def _strides(tensor: Tensor) -> Strides | None:
+    return strides_through(tensor._views, tensor._cell.node.shape)
+
+
+def stride(self: Tensor, dim: int | None = None) -> Any:
+    """The steps between elements that this view would have in PyTorch, over row-major storage."""
+    strides = _strides(self) or row_major(self._shape)
+    return strides if dim is None else strides[axis_of("stride", dim, len(strides))]
+
+
+def is_contiguous(self: Tensor) -> bool:
+    """Whether it shows one unbroken run of its base's elements, in order."""
+    if all([type(view) is Reshape for view in self._views]) or 0 in self._shape:
+        return True
+    strides = _strides(self)
+    return strides is not None and all(
+        size == 1 or have == want for size, have, want in zip(self._shape, strides, row_major(self._shape), strict=True)
+    )
+
+
+def contiguous(self: Tensor, *, memory_format: object = None) -> Tensor:
+    """The tensor itself if it `is_contiguous`, and otherwise a copy. It costs nothing either way."""
+    return self if is_contiguous(self) else self.clone()
+
+
+def _inferred(name: str, shape: Shape, target: Shape) -> Shape:
+    """`target` with its -1 filled in."""
+    count, known = prod(shape), abs(prod(target))
+    if target and min(target) < 0:
+        if min(target) < -1 or target.count(-1) > 1:
+            raise RuntimeError(f"{name}: {target} is no shape: only one size may be negative, and it must be -1")
+        if known and not count % known:
+            return shapes.resized(target, target.index(-1), count // known)
+    elif known == count:
+        return target
+    raise RuntimeError(f"{name}: cannot turn {shape}, which has {count} elements, into {target}")
+
+
+def view(self: Tensor, *sizes: Sizes | DType, size: Sizes | None = None) -> Tensor:
+    """The same elements in another shape, in which one size may be -1. With a 32-bit dtype, a copy of the bits."""
+    if len(sizes) == 1 and isinstance(dtype := sizes[0], DType):
+        if dtype is not self._dtype and not {dtype.name, self._dtype.name} <= {"float32", "int32", "uint32"}:
+            raise RuntimeError(f"view: cannot see {self._dtype.name} as {dtype.name}: only 32-bit dtypes share bits")
+        return self.detach() if dtype is self._dtype else wrap(build.bitcast(self._node(), dtype), self.device)
+    return self._viewed(Reshape(_inferred("view", self._shape, integers("view", sizes, size))))
+
+
+def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
+    """The elements in another shape, in which one size may be -1. It is a view wherever PyTorch's is."""
+    need_tensor("reshape", input)
+    op = Reshape(_inferred("reshape", input._shape, integers("reshape", sizes, shape)))
+    if input._views and not all([type(each) is Reshape for each in input._views]):
+        strides = _strides(input)
+        if strides is None or op.strides(input._shape, strides) is None:
+            input = input.clone()
+    return input._viewed(op)
+
+
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    """`view` with the shape of `other`."""
+    return view(self, other._shape)
+
+
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    """`reshape` with the shape of `other`."""
+    return reshape(self, other._shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """`reshape`, with the dimensions from `start_dim` to `end_dim` joined into one."""
+    need_tensor("flatten", input)
+    shape = input._shape
+    first, last = axis_of("flatten", start_dim, len(shape)), axis_of("flatten", end_dim, len(shape))
+    if first > last:
+        raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    return reshape(input, (*shape[:first], prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """A view with dimension `dim` split into `sizes`."""
+    shape, axis = input._shape, axis_of("unflatten", dim, len(input._shape))
+    parts = _inferred("unflatten", shape[axis : axis + 1], integers("unflatten", [sizes]))
+    return input._viewed(Reshape((*shape[:axis], *parts, *shape[axis + 1 :])))
+
+
+@numpy_keywords
+def squeeze(input: Tensor, dim: Dims = None, *dims: int) -> Tensor:
+    """A view without the dimensions of size 1, or without those among `dim`."""
+    named = None if dim is None else integers("squeeze", [dim, *dims])
+    axes = () if named == () else axes_of("squeeze", named, len(input._shape))
+    return input._viewed(Reshape(tuple([n for axis, n in enumerate(input._shape) if n != 1 or axis not in axes])))
+
+
+@numpy_keywords
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """A view with a new dimension of size 1 at `dim`."""
+    shape, axis = input._shape, axis_of("unsqueeze", dim, len(input._shape) + 1)
+    return input._viewed(Reshape((*shape[:axis], 1, *shape[axis:])))
+
+
+def permuted(input: Tensor, order: Sequence[int]) -> Tensor:
+    return input._viewed(Permute(tuple([input._shape[axis] for axis in order]), tuple(order)))
+
+
+def permute(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
+    """A view with the dimensions in the given order."""
+    need_tensor("permute", input)
+    given = integers("permute", order, dims)
+    if len(given) != len(input._shape):
+        raise RuntimeError(f"permute: {given} does not name each dimension of {input._shape} once")
+    return permuted(input, axes_of("permute", given, len(given)))
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """A view with two dimensions swapped."""
+    need_tensor("transpose", input)
+    rank = len(input._shape)
+    a, b = axis_of("transpose", dim0, rank), axis_of("transpose", dim1, rank)
+    return permuted(input, [b if axis == a else a if axis == b else axis for axis in range(rank)])
+
+
+def t(input: Tensor) -> Tensor:
+    """The transpose of a tensor with at most two dimensions."""
+    if len(input._shape) > 2:
+        raise RuntimeError(f"t: needs at most 2 dimensions, not shape {input._shape}: use transpose")
+    return transpose(input, 0, -1)
+
+
+def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
+    """A view with the dimensions `source` moved to `destination`, and the others in their order."""
+    rank = len(input._shape)
+    sources, places = axes_of("movedim", source, rank), axes_of("movedim", destination, rank)
+    if len(sources) != len(places):
+        raise RuntimeError(f"movedim: {source} and {destination} differ in length")
+    order = [axis for axis in range(rank) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=True)):
+        order.insert(place, axis)
+    return permuted(input, order)
+
+
+def expand(self: Tensor, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
+    """A view that repeats dimensions of size 1, and may add dimensions in front. -1 keeps a size."""
+    target = integers("expand", sizes, size)
+    added = len(target) - len(self._shape)
+    shape = tuple([self._shape[i - added] if n == -1 and i >= added >= 0 else n for i, n in enumerate(target)])
+    if shape and min(shape) < 0:
+        raise RuntimeError(f"expand: cannot expand {self._shape} to {target}: a new size is negative")
+    return self._viewed(Expand(shapes.expanded(self._shape, shape)))
+
+
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    """`expand` with the shape of `other`."""
+    return expand(self, other._shape)
+
+
+def broadcast_to(input: Tensor, size: Sizes) -> Tensor:
+    """The same as `expand`."""
+    return expand(input, size)
+
+
+def broadcast_shapes(*sizes: Sizes) -> Size:
+    """The shape to which all of these broadcast."""
+    result: Shape = ()
+    for each in sizes:
+        result = shapes.broadcast("broadcast", result, integers("broadcast_shapes", [each]))
+    return Size(result)
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of these, all of one shape."""
+    shape = broadcast_shapes(*[tensor._shape for tensor in tensors])
+    return tuple([expand(tensor, shape) for tensor in tensors])
+
+
+def sum_to_size(self: Tensor, *sizes: Sizes) -> Tensor:
+    """The sum that undoes a broadcast from `sizes`."""
+    shape = integers("sum_to_size", sizes)
+    shapes.expanded(shape, self._shape)
+    return sum_to(self, shape)
+
+
+def _cut_axis(name: str, input: Tensor, dim: int, error: type[Exception] = RuntimeError) -> int:
+    need_tensor(name, input)
+    if not input._shape:
+        raise error(f"{name}: cannot be applied to a 0-d tensor")
+    return axis_of(name, dim, len(input._shape))
+
+
+def sliced(input: Tensor, axis: int, start: int, length: int, step: int = 1) -> Tensor:
+    """A slice at a place that follows from shapes alone."""
+    return input._viewed(Slice(shapes.resized(input._shape, axis, length), ((axis, start, step),), fixed=True))
+
+
+def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
+    """A view of `length` elements along `dim`. A `start` that is a one-element tensor stays on the device."""
+    axis, length = _cut_axis("narrow", input, dim), index(length)
+    size = input._shape[axis]
+    if not 0 <= length <= size:
+        raise RuntimeError(f"narrow: cannot take {length} elements from a dimension of size {size}")
+    shape = shapes.resized(input._shape, axis, length)
+    if isinstance(start, Tensor):
+        return input._viewed(Slice(shape, ((axis, checked_start("narrow", start, input, size, length), 1),)))
+    start = index(start)
+    if not -size <= start <= size:
+        raise IndexError(f"narrow: start {start} is out of range for a dimension of size {size}")
+    start += size if start < 0 else 0
+    if start + length > size:
+        raise RuntimeError(f"narrow: {length} elements from {start} run past a dimension of size {size}")
+    return input._viewed(Slice(shape, ((axis, start, 1),)))
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """The view at `index` along `dim`, without that dimension."""
+    return input[(slice(None),) * _cut_axis("select", input, dim, IndexError) + (index,)]
+
+
+def _pieces(input: Tensor, axis: int, lengths: Sequence[int]) -> tuple[Tensor, ...]:
+    """Views that tile one axis. Their gradients are joined by one `cat`."""
+    pieces, start = [], 0
+    for length in lengths:
+        # A few pieces fuse best at fixed places. Many should share one kernel.
+        cut = Slice(shapes.resized(input._shape, axis, length), ((axis, start, 1),), fixed=len(lengths) <= 8)
+        pieces.append(input._aliased(cut))
+        start += length
+    if pieces and tracked(input):
+        whole = record_joint(input.detach(), [input], _joined, axis, [piece._shape for piece in pieces])
+        for position, piece in enumerate(pieces):
+            piece._step = Part(piece, whole._recorded("split"), position)
+    return tuple(pieces)
+
+
+def _joined(gradients: dict[int, Tensor], wanted: Sequence[bool], axis: int, sizes: list[Shape]) -> Gradients:
+    from lazygrad.frontend.joining import cat  # which splits its own gradient
+
+    sample = next(iter(gradients.values()))
+    return [cat([gradients[i] if i in gradients else sample.new_zeros(shape) for i, shape in enumerate(sizes)], axis)]
+
+
+@numpy_keywords
+def split(tensor: Tensor, split_size_or_sections: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views along `dim`: of the listed lengths, or of one length with a shorter last one."""
+    axis = _cut_axis("split", tensor, dim)
+    size = tensor._shape[axis]
+    if isinstance(split_size_or_sections, Sequence):
+        lengths = integers("split", [split_size_or_sections])
+        if sum(lengths) != size or min(lengths, default=0) < 0:
+            raise RuntimeError(f"split: the lengths {list(lengths)} do not add up to a dimension of size {size}")
+        return _pieces(tensor, axis, lengths)
+    length = index(split_size_or_sections)
+    if length < 0 or (size and not length):
+        raise RuntimeError(f"split: cannot cut a dimension of size {size} into pieces of {length}")
+    return _pieces(tensor, axis, [min(length, size - start) for start in range(0, size, length or 1)] or [0])
+
+
+def split_method(self: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views along `dim`: of the listed lengths, or of one length with a shorter last one."""
+    return split(self, split_size, dim)
+
+
+@numpy_keywords
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """At most `chunks` views along `dim`, of one length with a shorter last one."""
+    size = input._shape[_cut_axis("chunk", input, dim)]
+    if chunks <= 0:
+        raise RuntimeError(f"chunk: the number of chunks must be positive, not {chunks}")
+    return split(input, -(-size // chunks) if size else [0] * chunks, dim)
+
+
+@numpy_keywords
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """The view at each index along `dim`, without that dimension."""
+    axis = _cut_axis("unbind", input, dim, IndexError)
+    dropped = Reshape(input._shape[:axis] + input._shape[axis + 1 :])
+    return tuple([piece._viewed(dropped) for piece in _pieces(input, axis, [1] * input._shape[axis])])
+
+
+def windows(input: Tensor, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
+    """`unfold` with a gap of `dilation` between the elements of a window."""
+    window = Window(axis, size, step, dilation)
+    return input._viewed(Unfold(shapes.windowed(input._shape, window), window))
+
+
+def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of each window of `size` along `dimension`, `step` apart. A new last dimension runs through a window."""
+    axis, size, step = axis_of("unfold", dimension, len(self._shape)), index(size), index(step)
+    if size < 1 or step < 1:
+        raise RuntimeError(f"unfold: size and step must be positive, not {size} and {step}")
+    return windows(self, axis, size, step) if self._shape else windows(view(self, 1), 0, size).view(1)
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of a diagonal of two dimensions, as a new last one. A positive `offset` lies above the main diagonal."""
+    rank = len(input._shape)
+    if axis_of("diagonal", dim1, rank) == axis_of("diagonal", dim2, rank):
+        raise RuntimeError(f"diagonal: the dimensions {dim1} and {dim2} are the same")
+    matrices = movedim(input, (dim1, dim2), (-2, -1))
+    *batch, rows, columns = matrices._shape
+    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = (offset if offset >= 0 else -offset * columns) if length else 0
+    return sliced(view(matrices, (*batch, rows * columns)), len(batch), start, length, columns + 1)

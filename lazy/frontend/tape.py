@@ -1,0 +1,121 @@
+"""The record of differentiable ops.
+
+A tensor that needs a gradient points at the `Step` that made it, and each step at the steps of its inputs. Steps
+never point at the user's tensors, except weakly, so there are no cycles. What a gradient needs is saved as a frozen
+copy, which later in-place writes cannot change. Gradients are written in `Tensor` ops, so they can be differentiated.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lazygrad.frontend.tensor import Tensor
+    from lazygrad.runtime.cell import Cell
+
+Hook = Callable[["Tensor"], "Tensor | None"]
+Gradients = Sequence["Tensor | None"]
+
+_next_serial = count().__next__
+
+
+class _Mode(threading.local):
+    enabled = True
+
+
+mode = _Mode()
+
+
+class Step:
+    """How a tensor was made."""
+
+    __slots__ = ("dtype", "hooks", "inputs", "keeper", "loss", "serial", "shape")
+
+    def __init__(self, result: Tensor, inputs: Sequence[Step | None]) -> None:
+        self.serial = _next_serial()
+        self.inputs = inputs
+        self.shape = result._shape
+        self.dtype = result._dtype
+        self.hooks: dict[object, Hook] | None = None
+        self.keeper: weakref.ref[Tensor] | None = None  # the tensor whose `.grad` gets this step's gradient
+        self.loss: weakref.ref[Cell] | None = None if result._shape else weakref.ref(result._cell)
+
+    def gradients(self, gradient: Any, wanted: Sequence[bool]) -> Gradients:
+        """One for each input. Each may be broadcast or of another dtype: the engine sums and casts it."""
+        return ()
+
+    def release(self) -> None:
+        """Free what was saved."""
+
+    def __repr__(self) -> str:
+        return "<backward>"
+
+
+class Leaf(Step):
+    """A tensor that the user asked gradients for."""
+
+    __slots__ = ()
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor, ())
+        self.keeper = weakref.ref(tensor)
+        self.loss = None
+
+
+class Rules(Step):
+    """An op with one function for each input. `rules` holds (function, *saved arguments)."""
+
+    __slots__ = ("result", "rules", "saves")
+
+    rules: list[list[Any]] | None
+    result: Tensor | None  # the saved copy of the op's own result. It has no history, which would be a cycle
+    saves: bool
+
+    def gradients(self, gradient: Any, wanted: Sequence[bool]) -> Gradients:
+        rules = zip(self._restored(), wanted, strict=True)
+        return [function(gradient, *saved) if want else None for (function, *saved), want in rules]
+
+    def _restored(self) -> list[list[Any]]:
+        if self.rules is None:
+            raise freed_error()
+        if self.result is None or not mode.enabled:
+            return self.rules
+        result = self.result._frozen()
+        result._step = self
+        return [[result if item is self.result else item for item in rule] for rule in self.rules]
+
+    def release(self) -> None:
+        if self.saves:
+            self.rules = self.result = None
+
+
+class Joint(Rules):
+    """An op whose gradients share work: one function of (gradient, wanted, *saved arguments) gives them all."""
+
+    __slots__ = ()
+
+    def gradients(self, gradient: Any, wanted: Sequence[bool]) -> Gradients:
+        function, *saved = self._restored()[0]
+        gradients: Gradients = function(gradient, wanted, *saved)
+        return gradients
+
+
+class Part(Step):
+    """One result of an op that has several. That op's step gets a dict of their gradients, by position."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, result: Tensor, whole: Step, position: int) -> None:
+        super().__init__(result, (whole,))
+        self.position = position
+
+
+def freed_error() -> RuntimeError:
+    return RuntimeError(
+        "backward: trying to go through the graph a second time, but its saved values have been freed: "
+        "pass retain_graph=True the first time"
+    )

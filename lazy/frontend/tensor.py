@@ -1,0 +1,387 @@
+"""The `Tensor` class: a cell, the views through which it is seen, and its place on the tape.
+
+Its ops are plain functions in the files beside this one. `methods.py` lists those that are also methods.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, Self
+
+from lazygrad.frontend.tape import Gradients, Hook, Joint, Leaf, Rules, Step, mode
+from lazygrad.frontend.views import View
+from lazygrad.graph.node import Node
+from lazygrad.ops.dtypes import DType
+from lazygrad.ops.shapes import Shape
+from lazygrad.runtime.cell import Cell, watching
+from lazygrad.runtime.devices import Device
+
+if TYPE_CHECKING:
+    from lazygrad.frontend.methods import Methods
+else:
+    Methods = object  # the ops import this file, so `methods.py` adds them afterwards
+
+_new = object.__new__
+
+
+class Size(tuple[int, ...]):
+    """The shape of a tensor."""
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        """The number of elements."""
+        return prod(self)
+
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, index):
+            item = tuple.__getitem__(self, index)
+            return Size(item) if type(item) is tuple else item
+
+    def __repr__(self) -> str:
+        return f"lazygrad.Size({list(self)})"
+
+
+class RemovableHandle:
+    """What `register_hook` returns."""
+
+    def __init__(self, hooks: dict[object, Hook]) -> None:
+        self._hooks = hooks
+        self._key = object()
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self._key, None)
+
+
+class Tensor(Methods):
+    """An array on a device, computed when its value is needed. `Tensor(data)` is `tensor(data)`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_base", "_cell", "_dtype", "_grad", "_seen", "_shape", "_step", "_views")
+    __array_priority__ = 1000  # so that numpy leaves `array * tensor` to us
+
+    _cell: Cell
+    _views: tuple[View, ...]
+    _shape: Shape
+    _dtype: DType
+    _grad: Tensor | None
+    _step: Step | None  # read it through `_history`
+    _base: Tensor | None  # for a view, the tensor whose history a write through it changes
+    _seen: Step | None  # the base's step when `_step` was made
+
+    def __init__(
+        self,
+        data: Any = (),
+        *,
+        dtype: DType | None = None,
+        device: str | Device | None = None,
+        requires_grad: bool = False,
+    ) -> None:
+        from lazygrad.frontend.creation import tensor
+
+        self._grad = self._step = self._base = self._seen = None
+        self._share(tensor(data, dtype=dtype, device=device))
+        self.requires_grad = requires_grad
+
+    @staticmethod
+    def _wrap(node: Node, device: Device) -> Tensor:
+        """A fresh tensor with no history."""
+        self = _new(Tensor)
+        self._cell = Cell(node, device)
+        self._views = ()
+        self._shape = node.shape
+        self._dtype = node.dtype
+        self._grad = self._step = self._base = self._seen = None
+        return self
+
+    def _node(self) -> Node:
+        """The current value."""
+        node = self._cell.read()
+        for view in self._views:
+            node = view.apply(node)
+        return node
+
+    def _share(self, other: Tensor) -> None:
+        self._cell, self._views, self._shape, self._dtype = other._cell, other._views, other._shape, other._dtype
+
+    def _frozen(self) -> Tensor:
+        """The current value and history, out of the reach of later writes."""
+        copy = wrap(self._node(), self._cell.device)
+        copy._step = self._history()
+        return copy
+
+    def _aliased(self, view: View) -> Tensor:
+        """A view, for the caller to give a history."""
+        result = _new(Tensor)
+        result._cell = self._cell
+        result._views = (*self._views, view)
+        result._shape = view.shape
+        result._dtype = self._dtype
+        result._grad = result._step = None
+        base = result._base = self._root()
+        result._seen = base._step
+        return result
+
+    def _viewed(self, view: View) -> Tensor:
+        if mode.enabled and self._history() is not None:
+            return record(self._aliased(view), (self, _unviewed, view, self._shape))
+        return self._aliased(view)
+
+    def _root(self) -> Tensor:
+        """The tensor that this is a view of, or itself."""
+        base = self._base
+        if base is None:
+            return self
+        if base._base is not None:  # it changed shape in place, and is now a view of its old self
+            base = self._base = base._base
+        if base._cell is not self._cell or (base._views and base._views != self._views[: len(base._views)]):
+            self._base = self._seen = None  # it was given other data
+            return self
+        return base
+
+    def _history(self) -> Step | None:
+        """The step that made the current value. A view's is made again after a recorded write to its base."""
+        if self._base is not None:
+            base = self._root()
+            if base is not self and base._step is not self._seen:
+                enabled, mode.enabled = mode.enabled, True
+                again = base
+                for view in self._views[len(base._views) :]:
+                    again = again._viewed(view)
+                mode.enabled = enabled
+                self._seen = base._step
+                self._continue_from(again._step)
+        return self._step
+
+    def _continue_from(self, step: Step | None) -> None:
+        if step is not None and self._step is not None:
+            step.keeper, self._step.keeper = self._step.keeper, None
+        self._step = step
+
+    @property
+    def shape(self) -> Size:
+        """The size of each dimension."""
+        return Size(self._shape)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions."""
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        return self._dtype
+
+    @property
+    def device(self) -> Device:
+        """Where the elements live."""
+        return self._cell.device
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it is on a "cuda" device."""
+        return self._cell.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether it is on the "numpy" device."""
+        return self._cell.device.type == "numpy"
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in which one element is stored."""
+        return self._dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes in which all elements are stored."""
+        return prod(self._shape) * self._dtype.itemsize
+
+    @property
+    def T(self) -> Tensor:
+        """A view with the dimensions in reverse order."""
+        return self.permute(*reversed(range(len(self._shape))))
+
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two dimensions swapped."""
+        if len(self._shape) == 1:
+            raise RuntimeError(f"mT: needs a matrix or a batch of them, not shape {self._shape}")
+        return self.transpose(-1, -2 if self._shape else 0)
+
+    def detach(self) -> Tensor:
+        """A tensor that shares these elements and has no history."""
+        result = _new(Tensor)
+        result._share(self)
+        result._grad = result._step = result._base = result._seen = None
+        return result
+
+    def detach_(self) -> Self:
+        """Drop the history."""
+        self._step = self._base = self._seen = None
+        return self
+
+    @property
+    def data(self) -> Tensor:
+        """The same as `detach()`. Assign to it to make this tensor share another's elements."""
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, Tensor):
+            raise TypeError(f"data must be a Tensor, not {type(other).__name__}")
+        step = self._history()
+        if step is not None and not other._dtype.is_floating_point:
+            raise RuntimeError(f"data: a tensor that requires a gradient cannot hold {other._dtype.name}")
+        if other._cell is self._cell and other._views == self._views:
+            return
+        if step is not None and type(step) is not Leaf and other._shape != self._shape:
+            raise RuntimeError(f"data: a tensor with history cannot change shape from {self._shape} to {other._shape}")
+        Cell.rebinds += 1
+        self._share(other)
+        self._base = self._seen = None
+        if type(step) is Leaf and (step.shape, step.dtype) != (self._shape, self._dtype):
+            self._step = Leaf(self)
+            self._step.hooks = step.hooks
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether ops on it are recorded for `backward`."""
+        return self._history() is not None
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if bool(value) == (self._history() is not None):
+            return
+        if not self.is_leaf:
+            raise RuntimeError("requires_grad can be changed only on leaf tensors: use detach()")
+        if not self._dtype.is_floating_point:
+            raise RuntimeError(f"only floating point tensors can require gradients, not {self._dtype.name}")
+        self._step = Leaf(self) if value else None
+        self._base = self._seen = None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`."""
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether no recorded op made it."""
+        return self.grad_fn is None
+
+    @property
+    def grad_fn(self) -> object | None:
+        """An opaque record of the op that made it, or None for a leaf."""
+        step = self._history()
+        return None if type(step) is Leaf else step
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward` has accumulated."""
+        if watching.watcher is not None:
+            watching.watcher.grad_read(self)
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"grad must be a Tensor or None, not {type(value).__name__}")
+            if value is self:
+                raise RuntimeError("a tensor cannot be its own grad")
+            if value._shape != self._shape or value._dtype is not self._dtype or value.device is not self.device:
+                raise RuntimeError(f"grad: {_describe(value)} does not match the tensor's {_describe(self)}")
+        if watching.watcher is not None:
+            watching.watcher.grad_written(self)
+        self._grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def retain_grad(self) -> None:
+        """Have `backward` fill `.grad` although this is not a leaf."""
+        self._recorded("retain_grad").keeper = weakref.ref(self)
+
+    def register_hook(self, hook: Hook) -> RemovableHandle:
+        """Call `hook` with each gradient of this tensor. A tensor that it returns replaces the gradient."""
+        step = self._recorded("register_hook")
+        if step.hooks is None:
+            step.hooks = {}
+        handle = RemovableHandle(step.hooks)
+        step.hooks[handle._key] = hook
+        return handle
+
+    def _recorded(self, name: str) -> Step:
+        step = self._history()
+        if step is None:
+            raise RuntimeError(f"{name}: the tensor does not require grad and has no grad_fn")
+        return step
+
+
+wrap = Tensor._wrap
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor._dtype.name} {tensor._shape} on {tensor.device}"
+
+
+def _unviewed(gradient: Tensor, view: View, shape: Shape) -> Tensor:
+    result = wrap(view.adjoint(gradient._node(), shape), gradient._cell.device)
+    return record(result, (gradient, Tensor._viewed, view))
+
+
+def tracked(*operands: object) -> bool:
+    """Whether an op on these would be recorded."""
+    return mode.enabled and any([isinstance(x, Tensor) and x._history() is not None for x in operands])
+
+
+def record(result: Tensor, *rules: tuple[Any, ...]) -> Tensor:
+    """Give `result` its history. Each rule is (operand, function, *arguments).
+
+    The operand's gradient is `function(gradient, *arguments)`. Arguments are saved only if that operand needs a
+    gradient. Functions must take tensors this way and not by closure, or they would see later writes.
+    """
+    if not mode.enabled or not result._dtype.is_floating_point:
+        return result
+    inputs, kept = [], []
+    for operand, *rule in rules:
+        if isinstance(operand, Tensor) and (source := operand._history()) is not None:
+            inputs.append(source)
+            kept.append(rule)
+    if inputs:
+        result._step = _saving(Rules(result, inputs), result, kept)
+    return result
+
+
+def record_joint(
+    result: Tensor, operands: Sequence[Tensor | None], function: Callable[..., Gradients], *arguments: Any
+) -> Tensor:
+    """As `record`, with one `function(gradient, wanted, *arguments)` that gives each operand's gradient."""
+    if result._dtype.is_floating_point and tracked(*operands):
+        step = Joint(result, [None if operand is None else operand._history() for operand in operands])
+        result._step = _saving(step, result, [[function, *arguments]])
+    return result
+
+
+def _saving(step: Rules, result: Tensor, rules: list[list[Any]]) -> Step:
+    step.rules, step.result, step.saves = rules, None, False
+    for rule in rules:
+        for position, item in enumerate(rule):
+            if item is result:
+                if step.result is None:
+                    step.result = result._frozen()
+                rule[position], step.saves = step.result, True
+            elif isinstance(item, Tensor):
+                rule[position], step.saves = item._frozen(), True
+    return step
+
+
+def unchanged(gradient: Tensor) -> Tensor:
+    """The rule of an op that passes its gradient on."""
+    return gradient

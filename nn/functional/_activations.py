@@ -1,0 +1,106 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import lazygrad as lg
+from lazygrad import Tensor, hooks, sigmoid, tanh
+from lazygrad.hooks import gelu, wide
+
+__all__ = [
+    "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax", "logsigmoid", "mish",
+    "relu", "relu6", "sigmoid", "silu", "softmax", "softplus", "tanh",
+]  # fmt: skip
+
+
+def finished(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
+    """`result` in the dtype of `input`, and written to `input` if `inplace`."""
+    if result.is_floating_point() and not input.is_floating_point():
+        raise RuntimeError(f"this activation needs a floating point tensor, not {input.dtype}")
+    return input.copy_(result) if inplace else result.to(input.dtype)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(input, 0)`."""
+    return input.relu_() if inplace else lg.relu(input)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, and `negative_slope * input` elsewhere."""
+    return finished(input, lg.where(input > 0, input, input * negative_slope), inplace)
+
+
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input`, kept between two values. The gradient is 0 at both."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
+    return finished(input, input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val), inplace)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input`, kept between 0 and 6."""
+    return hardtanh(input, 0, 6, inplace)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`relu6(input + 3) / 6`."""
+    return finished(input, relu6(wide(input) + 3) / 6, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * hardsigmoid(input)`."""
+    x = wide(input)
+    return finished(input, x * hardsigmoid(x), inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+    x = wide(input)
+    return finished(input, lg.where(x > 0, x, x.clamp_max(0).expm1() * alpha), inplace)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
+    return finished(input, hooks.silu(input), inplace)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input` passes `threshold`."""
+    x = wide(input)
+    scaled = x * beta
+    return finished(input, lg.where(scaled > threshold, x, -logsigmoid(-scaled) / beta))
+
+
+def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(input))`, without overflow."""
+    x = wide(input)
+    negative = x < 0  # one test for both terms keeps every derivative right at 0
+    return finished(input, lg.where(negative, x, 0) - lg.where(negative, x, -x).exp().log1p())
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * tanh(softplus(input))`."""
+    x = wide(input)
+    return finished(input, x * softplus(x).tanh(), inplace)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim` times the sigmoid of the second."""
+    if input.size(dim) % 2:
+        raise RuntimeError(f"glu: dimension {dim} of {tuple(input.shape)} cannot be halved")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def _softmax_dim(input: Tensor, dim: int | None) -> int:
+    """With no `dim`, PyTorch guesses which dimension holds the classes."""
+    return int(input.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+def softmax(input: Tensor, dim: int | None = None, *, dtype: lg.dtype | None = None) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    return lg.softmax(input, _softmax_dim(input, dim), dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: lg.dtype | None = None) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return lg.log_softmax(input, _softmax_dim(input, dim), dtype)
