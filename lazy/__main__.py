@@ -1,0 +1,109 @@
+"""`python -m lazygrad`: lists the devices, says which is the default, and checks each, since drivers differ."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+import textwrap
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+import lazygrad as lg
+from lazygrad.runtime.backend import DeviceInfo
+
+# The limits that decide how kernels are built. `lg.devices()` has them all.
+_LIMITS = (
+    "max-buffer-size",
+    "max-storage-buffer-binding-size",
+    "max-storage-buffers-per-shader-stage",
+    "max-compute-workgroup-storage-size",
+    "max-compute-invocations-per-workgroup",
+)
+
+
+def _expect(what: str, result: lg.Tensor, expected: ArrayLike, tolerance: float = 0) -> None:
+    actual, expected = result.numpy(), np.asarray(expected)
+    wrong = ~np.isclose(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
+    if wrong.any():
+        raise ArithmeticError(f"{what} gave {actual[wrong][0]} in place of {expected[wrong][0]}")
+
+
+def _check_nan(device: str) -> None:
+    x = lg.tensor([1.0, math.nan, 3.0], device=device)
+    _expect("x != x", x != x, [False, True, False])
+    _expect("relu", x.relu(), [1, math.nan, 3])
+    _expect("max", x.amax(), math.nan)
+
+
+def _check_masking(device: str) -> None:
+    x, mask = lg.tensor([2.0, 50.0, 2.0], device=device), lg.tensor([False, True, False], device=device)
+    _expect("softmax", x.masked_fill(mask, -math.inf).softmax(-1), [0.5, 0, 0.5], 1e-6)
+
+
+def _check_remainder(device: str) -> None:
+    a, b = np.array([-1, 7, -7, 110, 2**31 - 1]), np.array([768, -2, -2, 55, 3])
+    x, y = lg.tensor(a, device=device), lg.tensor(b, device=device)
+    _expect("%", x % y, a % b)
+    _expect("//", x // y, a // b)
+
+
+def _check_matmul(device: str) -> None:
+    """On sizes that span several tiles and fill none. Small integers make the result exact in any order."""
+    generator = np.random.default_rng(0)
+    a, b = (generator.integers(-8, 9, shape).astype(np.float32) for shape in ((150, 70), (70, 133)))
+    _expect("a @ b", lg.tensor(a, device=device) @ lg.tensor(b, device=device), a @ b)
+
+
+_CHECKS: dict[str, Callable[[str], None]] = {
+    "NaN": _check_nan,
+    "-inf masking": _check_masking,
+    "integer remainder": _check_remainder,
+    "tiled matmul": _check_matmul,
+}
+
+
+def _print_list(title: str, items: list[str]) -> None:
+    if items:
+        text = f"{title}: {', '.join(items)}"
+        print(textwrap.fill(text, 120, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False))
+
+
+def _report(info: DeviceInfo, is_default: bool) -> bool:
+    """Describe one device and check it. Returns whether it passed."""
+    print(f"{info.device}: {info.name} ({info.api}, {info.type}){', the default' if is_default else ''}")
+    _print_list("features", sorted(info.features))
+    _print_list("limits", [f"{name}={info.limits[name]}" for name in _LIMITS if name in info.limits])
+    passed = True
+    for name, check in _CHECKS.items():
+        print(f"  {name}: ", end="", flush=True)  # first, in case the driver crashes
+        try:
+            check(info.device)
+            print("ok")
+        except Exception as error:  # a faulty driver can raise anything, and the other devices are still of interest
+            print(f"FAILED: {error}")
+            passed = False
+    return passed
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit status: 1 if a check failed or BACKEND names no device."""
+    description = "List lazygrad's devices and run a self-check on each."
+    argparse.ArgumentParser(prog="python -m lazygrad", description=description).parse_args(arguments)
+    default, problem = None, None
+    try:
+        default = lg.get_default_device()
+    except RuntimeError as error:
+        problem = f"lazygrad: {error}"
+    failed = [info.device for info in lg.devices() if not _report(info, default == info.device)]
+    if problem:
+        print(problem, file=sys.stderr)
+    if failed:
+        print(f"lazygrad: the self-check failed on {', '.join(failed)}, so results there may be wrong", file=sys.stderr)
+    return 1 if problem or failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
