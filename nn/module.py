@@ -1,0 +1,359 @@
+"""`Module`: a tree of layers that knows its parameters and buffers.
+
+Parameters, buffers and submodules are ordinary attributes, so reading one costs nothing extra. Three dicts list
+them in the order they were first assigned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import lazygrad as lg
+from lazygrad import Tensor, hooks
+from lazygrad.nn.parameter import Parameter, clear_gradients
+
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict` did not find, and what it did not use."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """The base class of layers and models. Assign parameters and submodules in `__init__`, and define `forward`."""
+
+    _parameters: dict[str, Tensor | None]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Module | None]
+    _transient_buffers: set[str]
+    _training: bool
+
+    def __init__(self) -> None:
+        vars(self).update(_parameters={}, _buffers={}, _modules={}, _transient_buffers=set(), _training=True)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    # Registering
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Parameter):
+            self._register("_parameters", name, value)
+        elif name in vars(self).get("_parameters", ()):
+            self._register("_parameters", name, _expect(value, Parameter, "parameter", name))
+        elif isinstance(value, Module) or name in vars(self).get("_modules", ()):
+            self._register("_modules", name, _expect(value, Module, "submodule", name))
+        elif name in vars(self).get("_buffers", ()):
+            self._register("_buffers", name, _expect(value, Tensor, "buffer", name))
+        else:
+            old = vars(self).get(name)
+            if isinstance(old, Tensor) and old is not value:
+                hooks.note_rebind()
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        for registry in _REGISTRIES:
+            vars(self)[registry].pop(name, None)
+        hooks.note_rebind()
+
+    def _register(self, registry: str, name: str, value: Tensor | Module | None) -> None:
+        members = vars(self)
+        if registry not in members:
+            raise AttributeError(f"cannot assign {name!r} before {type(self).__name__} has called Module.__init__()")
+        if members.get(name, value) is not value:
+            hooks.note_rebind()
+        for other in _REGISTRIES:
+            if other != registry:
+                members[other].pop(name, None)
+        members[registry][name] = members[name] = value
+
+    def _check_name(self, registry: str, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a member's name must be a string, not {type(name).__name__}")
+        if not name or "." in name:
+            raise KeyError(f"a member's name cannot be empty or hold a dot, as {name!r} does")
+        if hasattr(self, name) and name not in vars(self).get(registry, ()):
+            raise KeyError(f"attribute {name!r} already exists")
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        """Add a parameter under `name`. None reserves the name."""
+        self._check_name("_parameters", name)
+        self._register("_parameters", name, _expect(param, Parameter, "parameter", name))
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Add a tensor that moves with the module but is not trained. Only persistent ones are in `state_dict`."""
+        self._check_name("_buffers", name)
+        self._register("_buffers", name, _expect(tensor, Tensor, "buffer", name))
+        if persistent:
+            self._transient_buffers.discard(name)
+        else:
+            self._transient_buffers.add(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        """Add a submodule under `name`."""
+        self._check_name("_modules", name)
+        self._register("_modules", name, _expect(module, Module, "submodule", name))
+
+    # Walking the tree
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        """The direct submodules with their names, each once."""
+        seen = set()
+        for name, child in self._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                yield name, child
+
+    def children(self) -> Iterator[Module]:
+        """The direct submodules, each once."""
+        return (child for _, child in self.named_children())
+
+    def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, parents first, with their dotted names."""
+        seen, stack = set(), [(prefix, self)]
+        while stack:
+            path, module = stack.pop()
+            if remove_duplicate and id(module) in seen:
+                continue
+            seen.add(id(module))
+            yield path, module
+            for name, child in reversed(module._modules.items()):
+                if child is not None:
+                    stack.append((_join(path, name), child))
+
+    def modules(self) -> Iterator[Module]:
+        """This module and all below it, each once."""
+        return (module for _, module in self.named_modules())
+
+    def _named_tensors(self, registry: str, prefix: str, recurse: bool, once: bool) -> Iterator[tuple[str, Tensor]]:
+        seen = set()
+        for path, module in self.named_modules(prefix=prefix, remove_duplicate=once) if recurse else [(prefix, self)]:
+            for name, tensor in vars(module)[registry].items():
+                if tensor is not None and not (once and id(tensor) in seen):
+                    seen.add(id(tensor))
+                    yield _join(path, name), tensor
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The parameters with their dotted names. A tied parameter comes once, under its first name."""
+        return self._named_tensors("_parameters", prefix, recurse, remove_duplicate)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The parameters, each once."""
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers with their dotted names."""
+        return self._named_tensors("_buffers", prefix, recurse, remove_duplicate)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """The buffers, each once."""
+        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
+
+    def get_submodule(self, target: str) -> Module:
+        """The submodule with a dotted name."""
+        module = self
+        for name in target.split(".") if target else ():
+            child = module._modules.get(name)
+            if child is None:
+                raise AttributeError(f"{type(module).__name__} has no submodule {name!r}")
+            module = child
+        return module
+
+    def apply(self, fn: Callable[[Any], object]) -> Self:
+        """Call `fn` on every module, children first."""
+        for child in self.children():
+            child.apply(fn)
+        fn(self)
+        return self
+
+    # Modes
+
+    @property
+    def training(self) -> bool:
+        """Whether layers such as dropout act as in training."""
+        hooks.guard(self._read_training)
+        return self._training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        vars(self)["_training"] = mode
+
+    def _read_training(self) -> bool:
+        return self._training
+
+    def train(self, mode: bool = True) -> Self:
+        """Set `training` on this module and all below it."""
+        if not isinstance(mode, bool):
+            raise ValueError(f"train: mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad_(requires_grad)
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros."""
+        clear_gradients(self.parameters(), set_to_none)
+
+    # State
+
+    def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        for path, module in self.named_modules(remove_duplicate=False):
+            kept = {name: b for name, b in module._buffers.items() if name not in module._transient_buffers}
+            for name, tensor in (module._parameters | kept).items():
+                if tensor is not None:
+                    yield prefix + _join(path, name), tensor
+
+    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
+        """The parameters and persistent buffers by dotted name. They share memory with the module's own."""
+        return {name: tensor if keep_vars else tensor.detach() for name, tensor in self._state(prefix)}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy values into the parameters and buffers, which keep their dtype and device.
+
+        With `strict`, the names must be exactly those of `state_dict()`. If it raises, nothing has been copied.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(state_dict).__name__}")
+        own = dict(self._state())
+        keys = IncompatibleKeys([n for n in own if n not in state_dict], [n for n in state_dict if n not in own])
+        shared = [(name, tensor, state_dict[name]) for name, tensor in own.items() if name in state_dict]
+        problems = []
+        if strict and keys.missing_keys:
+            problems.append(f"missing keys: {', '.join(keys.missing_keys)}")
+        if strict and keys.unexpected_keys:
+            problems.append(f"unexpected keys: {', '.join(map(str, keys.unexpected_keys))}")
+        for name, tensor, value in shared:
+            if not isinstance(value, Tensor):
+                problems.append(f"{name} is a {type(value).__name__}, not a tensor")
+            elif value.shape != tensor.shape:
+                problems.append(f"size mismatch for {name}: given {tuple(value.shape)}, needs {tuple(tensor.shape)}")
+        if problems:
+            raise RuntimeError(f"cannot load the state dict into {type(self).__name__}:\n  " + "\n  ".join(problems))
+        with lg.no_grad():
+            # Convert all first: a move can fail, and a value may be one of the tensors about to be written.
+            values = [value.to(tensor.device, tensor.dtype).clone() for _, tensor, value in shared]
+            for (_, tensor, _), value in zip(shared, values, strict=True):
+                tensor.copy_(value)
+        return keys
+
+    # Devices and dtypes
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move to a device, or cast the floating-point tensors, in place. It takes the arguments of `Tensor.to`.
+
+        Parameters stay the same objects, so tied weights stay tied and an optimizer still refers to them.
+        """
+        dtype: lg.dtype | None = kwargs.pop("dtype", None)
+        device = kwargs.pop("device", None)
+        kwargs.pop("non_blocking", None)
+        if kwargs:
+            raise TypeError(f"to: unexpected argument {next(iter(kwargs))!r}")
+        for arg in args:
+            if isinstance(arg, Tensor):
+                device, dtype = arg.device, arg.dtype
+            elif isinstance(arg, lg.dtype):
+                dtype = arg
+            elif arg is not None and not isinstance(arg, bool):
+                device = arg
+        if dtype is not None and not (isinstance(dtype, lg.dtype) and dtype.is_floating_point):
+            raise TypeError(f"to: a module can be cast only to a floating-point dtype, not {dtype}")
+        return self._convert(lambda t: t.to(device or t.device, dtype if dtype and t.is_floating_point() else t.dtype))
+
+    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        done: dict[object, Tensor] = {}
+
+        def converted(tensor: Tensor) -> Tensor:
+            key = hooks.storage_key(tensor)
+            if key not in done:
+                done[key] = convert(tensor.detach())
+            return done[key]
+
+        # Convert all before changing any, so that a failure leaves the module whole.
+        parameters = [(p, converted(p), None if p.grad is None else converted(p.grad)) for p in self.parameters()]
+        buffers = [
+            (module, name, buffer, converted(buffer))
+            for module in self.modules()
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+        for parameter, data, grad in parameters:
+            if data.dtype is not parameter.dtype or data.device is not parameter.device:
+                parameter.grad = None
+                parameter.data = data
+                parameter.grad = grad
+                hooks.note_rebind()
+        for module, name, buffer, data in buffers:
+            if data.dtype is not buffer.dtype or data.device is not buffer.device:
+                setattr(module, name, data)
+        return self
+
+    def cpu(self) -> Self:
+        """Move to the numpy backend."""
+        return self.to("cpu")
+
+    def half(self) -> Self:
+        """Cast the floating-point tensors to float16."""
+        return self.to(lg.float16)
+
+    def bfloat16(self) -> Self:
+        """Cast the floating-point tensors to bfloat16."""
+        return self.to(lg.bfloat16)
+
+    def double(self) -> Self:
+        """Cast the floating-point tensors to float64."""
+        return self.to(lg.float64)
+
+    def float(self) -> Self:
+        """Cast the floating-point tensors to float32."""
+        return self.to(lg.float32)
+
+    # Printing
+
+    def extra_repr(self) -> str:
+        """The settings that `repr` shows between the brackets."""
+        return ""
+
+    def __repr__(self) -> str:
+        settings = self.extra_repr()
+        if not self._modules:
+            return f"{type(self).__name__}({settings})"
+        lines = settings.splitlines() + [f"({name}): {child!r}" for name, child in self._modules.items()]
+        body = "\n".join(lines).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def _expect(value: Any, kind: type, role: str, name: str) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"cannot assign a {type(value).__name__} as {role} {name!r}: use a {kind.__name__} or None")
+    return value

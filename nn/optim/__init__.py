@@ -1,0 +1,6 @@
+"""Optimizers, with the names and arguments of `torch.optim`. Users import them from `lazygrad.optim`."""
+
+from lazygrad.nn.optim.adam import Adam, AdamW
+from lazygrad.nn.optim.optimizer import Optimizer
+
+__all__ = ["Adam", "AdamW", "Optimizer"]

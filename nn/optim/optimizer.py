@@ -1,0 +1,178 @@
+"""What all optimizers share: parameter groups, state, and a step that `jit` can replay.
+
+An update rule has two halves. `_coefficients` works on the host, and turns a group's settings and a step count into
+numbers; `jit` calls it again at each replay, so schedules work. `_update` applies those numbers, as 0-d tensors, to
+one parameter with in-place ops.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import lazygrad as lg
+from lazygrad import Tensor, hooks
+from lazygrad.nn.parameter import clear_gradients
+
+Group = dict[str, Any]
+State = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group]
+
+
+class Optimizer:
+    """The base class of optimizers. `params` holds tensors, or dicts of "params" and the settings that differ for them.
+
+    `param_groups` may be edited between steps, and `state` maps each parameter to what is kept for it.
+    """
+
+    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError("an optimizer takes an iterable of tensors or dicts, not one tensor")
+        self.defaults = dict(defaults)
+        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        groups: list[Any] = list(params)
+        if not groups:
+            raise ValueError("the optimizer got an empty parameter list")
+        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
+            self.add_param_group(group)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters with settings of their own. A parameter listed twice in it is updated once."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"a parameter group is a dict, not {type(param_group).__name__}")
+        given = param_group["params"]
+        if isinstance(given, set):
+            raise TypeError("parameters must come in a list, not a set, whose order changes from run to run")
+        params = {id(param): param for param in ([given] if isinstance(given, Tensor) else given)}
+        for param in params.values():
+            if not isinstance(param, Tensor):
+                raise TypeError(f"an optimizer can only update tensors, not {type(param).__name__}")
+            if not param.is_leaf:
+                raise ValueError("cannot optimize a tensor that is computed from others; detach it first")
+        if any(id(param) in params for param in self._parameters()):
+            raise ValueError("some parameters appear in more than one parameter group")
+        group = {**self.defaults, **param_group, "params": list(params.values())}
+        self._check(group)
+        if self.param_groups:
+            hooks.note_rebind()
+        self.param_groups.append(group)
+
+    def _parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros."""
+        clear_gradients(self._parameters(), set_to_none)
+
+    # What an update rule defines
+
+    def _check(self, group: Group) -> None:
+        """Raise ValueError if a setting is out of range."""
+
+    def _variant(self, group: Group) -> tuple[object, ...]:
+        """The settings that choose which ops `_update` runs. `jit` records again when they change."""
+        return ()
+
+    def _coefficients(self, group: Group, step: int) -> Sequence[float]:
+        """The numbers that update number `step` needs, counting from 1."""
+        raise NotImplementedError(f"{type(self).__name__} has no step method")
+
+    def _update(self, param: Tensor, grad: Tensor, state: State, group: Group, coefficients: Sequence[Tensor]) -> None:
+        """Change `param` and `state` in place, first adding to `state` the tensors that it lacks."""
+        raise NotImplementedError
+
+    # Stepping
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient. `closure`, if given, is called first and its result returned."""
+        loss = None
+        if closure is not None:
+            with lg.enable_grad():
+                loss = closure()
+        changed: list[Tensor] = []
+        with lg.no_grad():
+            for index, group in enumerate(self.param_groups):
+                cohorts = defaultdict(list)
+                for param in group["params"]:
+                    if param.grad is not None:
+                        cohorts[self.state[param].get("step", 0), param.device].append(param)
+                for params in cohorts.values():
+                    changed += self._step_cohort(index, params)
+        hooks.realize_step(changed)
+        return loss
+
+    def _step_cohort(self, index: int, params: list[Tensor]) -> list[Tensor]:
+        """Update parameters of one group that are on one device and at the same step. Returns what it changed."""
+
+        def in_step() -> bool:
+            steps = {self.state[param].get("step") for param in params}
+            return len(steps) == 1 and None not in steps
+
+        def advance() -> Sequence[float]:
+            step = self.state[params[0]].get("step", 0) + 1
+            numbers = self._coefficients(self.param_groups[index], step)
+            for param in params:
+                self.state[param]["step"] = step
+            return numbers
+
+        coefficients = hooks.fresh_scalars(advance, params[0].device)
+        hooks.guard(lambda: (in_step(), self._variant(self.param_groups[index])))
+        changed = list(params)
+        for param in params:
+            state, grad = self.state[param], param.grad
+            assert grad is not None
+            self._update(param, grad, state, self.param_groups[index], coefficients)
+            changed += [value for value in state.values() if isinstance(value, Tensor)]
+        return changed
+
+    # Saving and loading
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and the groups, with parameters numbered in order. Its tensors are the optimizer's own."""
+        numbers = {id(param): number for number, param in enumerate(self._parameters())}
+        return {
+            "state": {numbers[id(p)]: dict(self.state[p]) for p in self._parameters() if self.state.get(p)},
+            "param_groups": [{**g, "params": [numbers[id(p)] for p in g["params"]]} for g in self.param_groups],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take a copy of the state and settings that `state_dict()` gave. If it raises, nothing has changed."""
+        saved_groups = state_dict["param_groups"]
+        saved_sizes, sizes = ([len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups))
+        if saved_sizes != sizes:
+            raise ValueError(f"the saved parameter groups have sizes {saved_sizes}, but this optimizer's have {sizes}")
+        numbers = [number for group in saved_groups for number in group["params"]]
+        state = {
+            param: {name: _restore(name, value, param) for name, value in state_dict["state"][number].items()}
+            for number, param in zip(numbers, self._parameters(), strict=True)
+            if number in state_dict["state"]
+        }
+        self.state = defaultdict(dict, state)
+        for group, saved in zip(self.param_groups, saved_groups, strict=True):
+            group.update(copy.deepcopy(dict(saved)), params=group["params"])
+        hooks.note_rebind()
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for index, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {index}")
+            lines += [f"    {name}: {group[name]}" for name in sorted(group) if name != "params"]
+        return "\n".join([*lines, ")"])
+
+
+def state_dtype(param: Tensor) -> lg.dtype:
+    """Running averages of a half-precision parameter are float32, since squared gradients vanish in float16."""
+    return lg.float32 if param.dtype in (lg.float16, lg.bfloat16) else param.dtype
+
+
+def _restore(name: str, value: Any, param: Tensor) -> Any:
+    if name == "step":
+        return int(value)
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if value.ndim == param.ndim and any(a not in (1, b) for a, b in zip(value.shape, param.shape, strict=True)):
+        raise ValueError(f"the saved {name} has shape {tuple(value.shape)}, but its parameter {tuple(param.shape)}")
+    return value.detach().to(param.device, state_dtype(param) if value.is_floating_point() else value.dtype).clone()

@@ -1,0 +1,34 @@
+"""The tensors that a module trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+import lazygrad as lg
+from lazygrad import Tensor
+
+
+class Parameter(Tensor):
+    """A tensor that a `Module` lists in `parameters()` once it is an attribute. It shares `data`'s memory."""
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
+        if data is None:
+            data = lg.empty(0)
+        if not isinstance(data, Tensor):
+            raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
+        return data.detach().as_subclass(cls).requires_grad_(requires_grad)
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad = parameter.grad.detach().zero_()
