@@ -1,0 +1,144 @@
+"""The folder of a training run: a Hugging Face model, with the training state and the metrics beside it.
+
+    config.json, model.safetensors, tokenizer files    the newest checkpoint
+    training-<digest>.safetensors                      its training state: {"version": 1, "state": ...}
+    best/                                              the model with the lowest validation loss
+    metrics.jsonl, loss.png
+
+A state is named after the digest of its weights. A save writes everything aside, moves the state in, and moves the
+weights in last. That one rename switches from the old checkpoint to the new, so one of them is whole at any moment.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+import lazygrad as lg
+from lazygrad.nn.models.gpt2 import GPT2
+from lazygrad.nn.models.hub import write_text
+from lazygrad.nn.models.layout import CONFIG, WEIGHTS
+from lazygrad.nn.models.tokenizer import FILES as TOKENIZER_FILES
+from lazygrad.nn.models.tokenizer import Tokenizer
+
+_VERSION = 1
+_METRICS, _PLOT, _BEST, _STATES = "metrics.jsonl", "loss.png", "best", "training-*.safetensors"
+
+
+class RunFolder:
+    """Where a training run keeps its checkpoints and metrics. `path` and `best_path` are both models to load."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.best_path = self.path / _BEST
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], *, overwrite: bool = False) -> Self:
+        """Claim a new or empty folder. With `overwrite`, a run that is there is deleted, and other files are left."""
+        run = cls(path)
+        run.path.mkdir(parents=True, exist_ok=True)
+        if overwrite:
+            for folder in (run.best_path, run.path):
+                for name in (WEIGHTS, CONFIG, *TOKENIZER_FILES, _METRICS, _PLOT, _STATES):
+                    for file in folder.glob(name):
+                        file.unlink()
+        elif any(run.path.iterdir()):
+            raise FileExistsError(f"{path} is not empty")
+        (run.path / _METRICS).touch(exist_ok=False)  # of two runs that start at once, one fails here
+        return run
+
+    def save(self, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any]) -> None:
+        """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores."""
+        _commit(self.path, model, tokenizer, state)
+
+    def save_best(self, model: GPT2, tokenizer: Tokenizer) -> None:
+        """Replace the model in `best_path`."""
+        _commit(self.best_path, model, tokenizer, None)
+
+    def load_state(self) -> dict[str, Any]:
+        """The state that was saved with the weights now in the folder, with its tensors on the host."""
+        if not (self.path / WEIGHTS).is_file() or not any(self.path.glob(_STATES)):
+            raise FileNotFoundError(f"{self.path} holds no checkpoint with a training state to resume from")
+        file = self.path / _state_name(self.path / WEIGHTS)
+        if not file.is_file():
+            raise ValueError(f"{self.path / WEIGHTS} is damaged or was replaced: no training state belongs to it")
+        saved = lg.load(file, "numpy")
+        if saved["version"] > _VERSION:
+            raise ValueError(f"{file} has format version {saved['version']}, and needs a newer lazygrad")
+        state: dict[str, Any] = saved["state"]
+        return state
+
+    def log(self, step: int, **values: float | str) -> None:
+        """Add a line to metrics.jsonl. A number that is not finite is written as null."""
+        row = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in values.items()}
+        with (self.path / _METRICS).open("a", encoding="utf-8", newline="\n") as file:
+            file.write(json.dumps({"step": step, **row}) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl, less a last one that a crash cut short."""
+        file = self.path / _METRICS
+        lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
+        return [json.loads(line) for line in lines if line.strip()]
+
+    def rewind(self, step: int) -> None:
+        """Forget the metrics after `step`, which a resumed run is about to repeat."""
+        rows = [row for row in self.metrics() if row["step"] <= step]
+        write_text(self.path / _METRICS, "".join(json.dumps(row) + "\n" for row in rows))
+
+    def plot(self) -> Path | None:
+        """Draw the logged "loss" and "val_loss" to loss.png and return its path, or None without matplotlib."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError:
+            return None
+        figure, rows = Figure(figsize=(7, 4), layout="constrained"), self.metrics()
+        axes = figure.subplots()
+        for name, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
+            points = [row for row in rows if row.get(name) is not None]
+            steps, losses = [row["step"] for row in points], [row[name] for row in points]
+            axes.plot(steps, losses, marker=marker, markersize=3, linewidth=1, label=label)
+        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(self.path / _PLOT, dpi=120)
+        return self.path / _PLOT
+
+
+def _state_name(weights: Path) -> str:
+    with weights.open("rb") as file:
+        return _STATES.replace("*", hashlib.file_digest(file, "sha256").hexdigest()[:16])
+
+
+def _commit(folder: Path, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any] | None) -> None:
+    aside = folder / ".partial"
+    shutil.rmtree(aside, ignore_errors=True)  # what a killed save left
+    try:
+        model.save_pretrained(aside)
+        tokenizer.save_pretrained(aside)
+        state_name = None
+        if state is not None:
+            state_name = _state_name(aside / WEIGHTS)
+            lg.save({"version": _VERSION, "state": state}, aside / state_name)
+        for file in sorted(aside.iterdir(), key=lambda file: file.name == WEIGHTS):
+            file.replace(folder / file.name)
+            _sync(folder)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+    for file in folder.glob(_STATES):
+        if file.name != state_name:
+            file.unlink()
+
+
+def _sync(folder: Path) -> None:
+    """Put a folder's entries on disk, so that a power cut cannot reorder the renames. Windows has no call for it."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,142 @@
+"""Finding a model's files, in a folder or on the Hugging Face hub.
+
+Cached files are used without asking the network. Before a download, one small request with a short deadline tells
+whether the hub is there at all, since huggingface_hub would go on retrying for minutes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import re
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+DEADLINE_SECONDS = 8
+
+
+class Source:
+    """A folder, or else a repository on the hub."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(name)
+        path = Path(name).expanduser()
+        self.folder = path if self.name and path.is_dir() else None
+        self._reached = False
+        if self.folder is None and path.is_file():
+            raise NotADirectoryError(f"{self.name} is a file: name the folder that holds the model")
+        if self.folder is None and not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
+            raise FileNotFoundError(f"there is no folder {self.name!r}")
+
+    def at_hand(self, file: str) -> Path | None:
+        """The file, if it can be had without the network."""
+        if self.folder is not None:
+            return self.folder / file if (self.folder / file).is_file() else None
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = self._ask(lambda: try_to_load_from_cache(self.name, file))
+        return Path(cached) if isinstance(cached, str) else None
+
+    def fetch(self, file: str) -> Path | None:
+        """The file, downloaded if need be, or None if there is no such file."""
+        found = self.at_hand(file)
+        if found is not None or self.folder is not None:
+            return found
+        from huggingface_hub import hf_hub_download
+
+        self._reach()
+        path = self._ask(lambda: hf_hub_download(self.name, file))
+        return None if path is None else Path(path)
+
+    def fetch_any(self, files: Sequence[str]) -> Path | None:
+        """The first of `files` that is at hand, or else the first that can be downloaded."""
+        found = next(filter(None, map(self.at_hand, files)), None)
+        return found or next(filter(None, map(self.fetch, files)), None)
+
+    def offers(self, file: str) -> bool:
+        """Whether the file exists, without downloading it."""
+        if self.folder is not None:
+            return (self.folder / file).is_file()
+        return self._ask(lambda: self._describe(file)) is not None
+
+    def _describe(self, file: str) -> object:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        return get_hf_file_metadata(hf_hub_url(self.name, file), timeout=DEADLINE_SECONDS)
+
+    def _reach(self) -> None:
+        if self._reached:
+            return
+        outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+        def probe() -> None:
+            try:
+                self._ask(lambda: self._describe("config.json"))
+                outcome.put(None)
+            except Exception as error:
+                outcome.put(error)
+
+        # A thread, because no timeout covers looking up the host's name.
+        threading.Thread(target=probe, daemon=True).start()
+        try:
+            error = outcome.get(timeout=DEADLINE_SECONDS)
+        except queue.Empty:
+            error = self._unreachable(f"no answer in {DEADLINE_SECONDS} seconds")
+        if error is not None:
+            raise error
+        self._reached = True
+
+    def _ask(self, request: Callable[[], Any]) -> Any:
+        """The result of a call to huggingface_hub, None for a missing file, or an error in plain words."""
+        from huggingface_hub import errors
+
+        try:
+            return request()
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            raise FileNotFoundError(
+                f"{self.name!r} is neither a folder nor a model that you can read on the Hugging Face hub"
+            ) from None
+        except errors.LocalEntryNotFoundError as error:
+            raise self._unreachable(error.__cause__ or error) from None
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+                raise  # the disk, not the network
+            raise self._unreachable(error) from None
+
+    def _unreachable(self, cause: object) -> ConnectionError:
+        why = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        return ConnectionError(
+            f"{self.name!r} is not a folder, is not cached, and the Hugging Face hub cannot be reached ({why})"
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} is damaged: it does not hold a JSON object")
+    return content
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a file only once the new one is whole."""
+    partial = path.with_name(f".partial-{path.name}")
+    try:
+        with partial.open("w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any], indent: int | None = 2) -> None:
+    write_text(path, json.dumps(content, indent=indent) + "\n")

@@ -1,0 +1,122 @@
+import errno
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support.language_models import TEXT, small_gpt2
+
+import lazygrad as lg
+from lazygrad.nn.models import GPT2, RunFolder, Tokenizer
+
+TOKENIZER = Tokenizer.from_characters(TEXT)
+
+
+def save(run, step):
+    model = small_gpt2(n_layer=1)
+    model.ln_f.bias.data.fill_(step)
+    run.save(model, TOKENIZER, {"step": step, "moments": lg.full((3,), step)})
+
+
+def whole_step(folder):
+    """The step of the checkpoint in a folder, whose parts must all agree."""
+    state = RunFolder(folder).load_state()
+    assert GPT2.from_pretrained(folder).ln_f.bias[0].item() == state["moments"][0].item() == state["step"]
+    assert Tokenizer.from_pretrained(folder).encode(TEXT[:9]) == TOKENIZER.encode(TEXT[:9])
+    return state["step"]
+
+
+def before_each_file_operation(monkeypatch, action):
+    busy = []
+
+    def watched(original):
+        def call(*args, **kwargs):
+            if not busy:
+                busy.append(True)
+                try:
+                    action()
+                finally:
+                    busy.clear()
+            return original(*args, **kwargs)
+
+        return call
+
+    for name in ("replace", "unlink", "fsync"):
+        monkeypatch.setattr(os, name, watched(getattr(os, name)))
+
+
+def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
+    run, moments = RunFolder.create(tmp_path / "run"), []
+    save(run, 1)
+    with monkeypatch.context() as patch:
+        # A copy of the folder is what a kill at that moment would leave.
+        before_each_file_operation(
+            patch, lambda: moments.append(shutil.copytree(run.path, tmp_path / str(len(moments))))
+        )
+        save(run, 2)
+    steps = [whole_step(folder) for folder in moments]
+    assert len(steps) > 10 and steps == sorted(steps) and set(steps) == {1, 2}
+    save(RunFolder(moments[5]), 3)
+    assert whole_step(moments[5]) == 3
+    assert len(list(moments[5].iterdir())) == len(list(run.path.iterdir())) and not list(run.path.glob(".*"))
+
+
+def test_a_full_disk_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
+    run = RunFolder.create(tmp_path)
+    for moment in itertools.count():
+        save(run, 1)
+        calls = itertools.count()
+
+        def fail(calls=calls, moment=moment):
+            if next(calls) == moment:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        with monkeypatch.context() as patch:
+            before_each_file_operation(patch, fail)
+            try:
+                save(run, 2)
+            except OSError:
+                pass
+            else:
+                break
+        assert whole_step(tmp_path) in (1, 2)
+    assert moment > 10 and whole_step(tmp_path) == 2
+
+
+def test_a_run_is_replaced_only_when_asked(tmp_path):
+    run = RunFolder.create(tmp_path)
+    save(run, 1)
+    run.save_best(small_gpt2(), TOKENIZER)
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError):
+        RunFolder.create(tmp_path)
+    assert whole_step(tmp_path) == 1
+    RunFolder.create(tmp_path, overwrite=True)
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"notes.txt", "metrics.jsonl"}
+
+
+def test_a_state_that_cannot_be_used_says_why(tmp_path):
+    run = RunFolder.create(tmp_path)
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        run.load_state()
+    save(run, 1)
+    lg.save({"version": 2}, next(tmp_path.glob("training-*")))
+    with pytest.raises(ValueError, match="newer lazygrad"):
+        run.load_state()
+    small_gpt2().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="was replaced"):
+        run.load_state()
+
+
+def test_metrics_rewind_past_a_torn_line(tmp_path):
+    run = RunFolder.create(tmp_path)
+    for step, loss in enumerate([3.0, float("nan"), 1.0], 1):
+        run.log(step, loss=loss)
+    with Path(tmp_path, "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    run.rewind(2)
+    run.log(3, val_loss=2.0)
+    assert run.metrics() == [{"step": 1, "loss": 3.0}, {"step": 2, "loss": None}, {"step": 3, "val_loss": 2.0}]
+    pytest.importorskip("matplotlib")
+    assert run.plot().read_bytes().startswith(b"\x89PNG")

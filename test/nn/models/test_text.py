@@ -1,0 +1,148 @@
+"""Tokenizers, text files and token data."""
+
+import codecs
+
+import numpy as np
+import pytest
+from support.language_models import TEXT, from_hub, small_gpt2, transformers_module, write_small_bpe
+
+import lazygrad as lg
+from lazygrad.nn import functional as F
+from lazygrad.nn.models import TokenData, Tokenizer, evaluate, read_text, text
+
+AWKWARD = "I'll pay  £5.50,\n\n  naïve 日本語 🙂👍🏽\t<|endoftext|> the END'S \u00a0 \n"
+
+
+@pytest.fixture(scope="module")
+def gpt2_tokenizer():
+    return from_hub(Tokenizer.from_pretrained)
+
+
+def all_tokens(data):
+    inputs, targets = next(data.batches(1, len(data)))
+    return [inputs[0, 0], *targets[0]]
+
+
+def test_gpt2s_tokenizer(gpt2_tokenizer):
+    assert gpt2_tokenizer.encode("The capital of France is") == [464, 3139, 286, 4881, 318]
+    assert (len(gpt2_tokenizer), gpt2_tokenizer.eos_token_id) == (50257, 50256)
+    assert gpt2_tokenizer.encode("a<|endoftext|>") == [64, 50256]
+    assert gpt2_tokenizer.decode(gpt2_tokenizer.encode(AWKWARD)) == AWKWARD
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "small", "char"])
+def test_transformers_reads_our_files_alike(request, torch, tmp_path, kind):
+    ours = {
+        "gpt2": lambda: request.getfixturevalue("gpt2_tokenizer"),
+        "small": lambda: write_small_bpe(tmp_path / "source"),
+        "char": lambda: Tokenizer.from_characters(AWKWARD),
+    }[kind]()
+    ours.save_pretrained(tmp_path)
+    theirs = transformers_module().AutoTokenizer.from_pretrained(tmp_path)
+    assert theirs.encode(AWKWARD) == ours.encode(AWKWARD) == Tokenizer.from_pretrained(tmp_path).encode(AWKWARD)
+    assert theirs.decode(ours.encode(AWKWARD)) == AWKWARD
+
+
+def test_we_read_transformers_files_with_added_tokens(torch, tmp_path):
+    write_small_bpe(tmp_path / "a").save_pretrained(tmp_path / "a")
+    theirs = transformers_module().AutoTokenizer.from_pretrained(tmp_path / "a")
+    theirs.add_tokens(["[PAD]"])
+    theirs.save_pretrained(tmp_path / "b")
+    Tokenizer.from_pretrained(tmp_path / "b").save_pretrained(tmp_path / "c")
+    for folder in "bc":
+        ours = Tokenizer.from_pretrained(tmp_path / folder)
+        assert ours.encode("[PAD]" + AWKWARD) == theirs.encode("[PAD]" + AWKWARD) and len(ours) == len(theirs)
+
+
+def test_an_emoji_streams_as_a_whole_character(tmp_path):
+    tokenizer = write_small_bpe(tmp_path)
+    ids = tokenizer.encode("a🙂 the")
+    assert len(ids) == 6 and list(tokenizer.decode_stream(ids)) == ["a", "🙂", " the"]
+    assert tokenizer.decode(ids[:3]) == "a\ufffd"
+    with pytest.raises(IndexError, match="999"):
+        tokenizer.decode([999])
+
+
+def test_a_folder_names_its_own_tokenizer(tmp_path):
+    write_small_bpe(tmp_path)
+    Tokenizer.from_characters("cab").save_pretrained(tmp_path)
+    loaded = Tokenizer.from_pretrained(tmp_path)
+    assert (loaded.kind, loaded.eos_token_id, loaded.encode("cab")) == ("char", None, [2, 0, 1])
+    with pytest.raises(ValueError, match="'x', 'z'"):
+        loaded.encode("azx")
+
+
+def test_a_bare_alphabet_loads_and_missing_files_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no tokenizer"):
+        Tokenizer.from_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text('{"b": 0, "\\n": 2, "a": 1}')
+    assert Tokenizer.from_pretrained(tmp_path).decode([0, 1, 2]) == "ba\n"
+    write_small_bpe(tmp_path)
+    (tmp_path / "merges.txt").write_text("x y\n")
+    with pytest.raises(ValueError, match="damaged"):
+        Tokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_every_encoding_gives_the_clean_text(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(AWKWARD.replace("\n", line_end).encode(encoding))
+    assert "".join(read_text(tmp_path / "text")) == AWKWARD
+
+
+@pytest.mark.parametrize("content", ["café crème".encode("cp1252"), bytes(100), codecs.BOM_UTF16_LE + b"odd"])
+def test_an_unknown_encoding_is_refused(tmp_path, content):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(ValueError, match="cannot tell the encoding"):
+        list(read_text(tmp_path / "text"))
+
+
+@pytest.mark.parametrize("piece", [1, 7, 50])
+def test_reading_in_pieces_changes_no_token(gpt2_tokenizer, tmp_path, monkeypatch, piece):
+    monkeypatch.setattr(text, "PIECE", piece)
+    (tmp_path / "text").write_text(AWKWARD * 5, encoding="utf-8")
+    assert all_tokens(TokenData(tmp_path / "text", gpt2_tokenizer)) == gpt2_tokenizer.encode(AWKWARD * 5)
+
+
+def test_token_files_and_text_join_up(tmp_path):
+    tokenizer = write_small_bpe(tmp_path)
+    np.array([5, 6, 7], "<u2").tofile(tmp_path / "a.bin")
+    (tmp_path / "b.txt").write_text(" the")
+    data = TokenData([tmp_path / "a.bin", tmp_path / "b.txt", tmp_path / "a.bin"], tokenizer)
+    assert all_tokens(data) == [5, 6, 7, tokenizer.eos_token_id, 1, 5, 6, 7]
+    head, tail = data.split(0.5)
+    assert (all_tokens(head), all_tokens(tail)) == ([5, 6, 7, 0], [1, 5, 6, 7])
+    assert head.fingerprint() != tail.fingerprint()
+
+
+def test_samples_cover_the_data_and_follow_the_seed(tmp_path):
+    np.arange(20, dtype="<u2").tofile(tmp_path / "a.bin")
+    data = TokenData(tmp_path / "a.bin", write_small_bpe(tmp_path))
+    inputs, targets = data.sample(200, 8, seed=1)
+    assert (targets == inputs + 1).all() and set(inputs[:, 0]) == set(range(12))
+    assert (data.sample(200, 8, 1)[0] == inputs).all() and (data.sample(200, 8, 2)[0] != inputs).any()
+    assert [inputs[:, 0].tolist() for inputs, _ in data.batches(2, 2, limit=1)] == [[0, 10]]
+
+
+def test_bad_data_is_named(tmp_path):
+    tokenizer = Tokenizer.from_characters("ab")
+    for name, content, message in [
+        ("empty.txt", b"", "empty.txt is empty"),
+        ("other.txt", b"abc", "other.txt: .*'c'"),
+        ("odd.bin", b"abc", "odd.bin is not"),
+        ("large.bin", b"\x09\x00" * 9, "large.bin holds the id 9"),
+        ("short.txt", b"abab", "too few"),
+    ]:
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(ValueError, match=message):
+            TokenData(tmp_path / name, tokenizer).sample(1, 4, 0)
+
+
+def test_evaluation_counts_every_token_once(tmp_path):
+    (tmp_path / "text").write_text(TEXT[:107])
+    tokenizer, model = Tokenizer.from_characters(TEXT), small_gpt2(resid_pdrop=0.5)
+    total, count = evaluate(model, TokenData(tmp_path / "text", tokenizer).batches(3, 32))
+    assert model.training
+    windows = [lg.tensor(tokenizer.encode(TEXT[:107][start : start + 33])) for start in range(0, 107, 32)]
+    expected = sum(F.cross_entropy(model.eval()(w[None, :-1])[0], w[1:], reduction="sum").item() for w in windows)
+    assert (total, count) == (pytest.approx(expected, rel=1e-5), 106)

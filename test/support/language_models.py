@@ -1,0 +1,43 @@
+"""Small GPT-2s and tokenizers for the tests of the models and of the example."""
+
+import json
+
+import numpy as np
+import pytest
+
+import lazygrad as lg
+from lazygrad.nn.models import GPT2, GPT2Config, Tokenizer
+
+TEXT = "".join(f"line {n}: the quick brown fox jumps over {n * n % 97} lazy dogs.\n" for n in range(200))
+
+
+def small_gpt2(**settings):
+    """The same weights on every backend, large enough that each token depends on its whole context."""
+    sizes = {"vocab_size": 50, "n_positions": 32, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    model, random = GPT2(GPT2Config(**sizes | settings)), np.random.default_rng(0)
+    for name, parameter in model.named_parameters():
+        values = random.normal(1 if "ln_" in name and "weight" in name else 0, 0.3, parameter.shape)
+        parameter.data = lg.tensor(values, dtype=lg.float32)
+    return model
+
+
+def transformers_module():
+    return pytest.importorskip("transformers", reason="transformers is not installed")
+
+
+def from_hub(load, name="openai-community/gpt2"):
+    try:
+        return load(name)
+    except ConnectionError as error:
+        pytest.skip(str(error))
+
+
+def write_small_bpe(folder):
+    """A byte-level tokenizer with three merges, whose ids are not in merge order."""
+    invisible = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
+    alphabet = [chr(256 + invisible.index(byte)) if byte in invisible else chr(byte) for byte in range(256)]
+    tokens = ["<|endoftext|>", "Ġthe", *alphabet, "he", "Ġt"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "vocab.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    (folder / "merges.txt").write_text("#version: 0.2\nĠ t\nh e\nĠt he\n", encoding="utf-8")
+    return Tokenizer.from_pretrained(folder)
