@@ -46,7 +46,7 @@ watching = _Watching()
 
 
 class Cell:
-    __slots__ = ("__weakref__", "device", "node")
+    __slots__ = ("__weakref__", "device", "node", "recorded")
 
     # How often a tensor or a module has swapped one cell for another. Recordings made before that are stale.
     rebinds = 0
@@ -54,6 +54,7 @@ class Cell:
     def __init__(self, node: Node, device: Device) -> None:
         self.node = node  # the front end goes through `read` and `write`
         self.device = device
+        self.recorded = False  # whether a function under `jit` has closed over it
         if watching.watcher is not None:
             watching.watcher.created(self)
         elif node.depth > MAX_DEPTH:

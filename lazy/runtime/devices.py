@@ -10,6 +10,7 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import entry_points
 from threading import RLock
@@ -116,6 +117,14 @@ def _opened(name: str | Device) -> Device:
     device = Device(name)
     _ = device._backend
     return device
+
+
+def adopt(kind: str, open_backend: Callable[[str], Backend]) -> Device:
+    """A device for a backend that is opened in a special way. Its index is past those of real devices."""
+    with lock:
+        device = Device(kind, max([99, *(index for _, index in _known if index >= 100)]) + 1)
+        device._opened = open_backend(str(device))
+        return device
 
 
 def get_default_device() -> Device:

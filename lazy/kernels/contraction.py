@@ -1,0 +1,181 @@
+"""The contraction skeleton: matrix products of any layout, and whatever is elementwise in their result.
+
+A workgroup stages a slab of each operand in shared memory, and each thread multiplies a block of the result in
+registers. The next slab is fetched while this one is multiplied. Operands come from the evaluator, so transposes,
+casts, padding and sliding windows cost no copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lazygrad.graph.node import Node
+from lazygrad.kernels import index as ix
+from lazygrad.kernels.evaluate import runs_along_second
+from lazygrad.kernels.group import as_product, part_length
+from lazygrad.kernels.index import ZERO, Expr, Index, ceil_div
+from lazygrad.kernels.ir import Do, Value, literal
+from lazygrad.kernels.stores import Spot, Writer
+from lazygrad.kernels.tiles import Tile
+
+_ZERO = literal(0.0, "f32")
+LONG_EPILOGUE = 12  # nodes; a longer one runs in a loop, or compiling it for every register takes seconds
+
+
+class _Slab:
+    """One operand's way from memory, through registers, into a shared array of `depth` lines of `extent`."""
+
+    def __init__(
+        self, writer: Writer, tile: Tile, node: Node, at: Callable[[Expr, Expr], Index], extent: int, first: Expr
+    ) -> None:
+        self.writer, self.code, self.tile = writer, writer.code, tile
+        self.node, self.at, self.extent, self.first = node, at, extent, first
+        self.line = extent // 4 + 1  # in vectors; the spare one spreads a column over the memory's banks
+        self.array = self.code.share("slab", "f32", 4 * self.line * tile.depth * tile.buffers)
+        self.along_depth = True
+        self.sizes = (0, 0)
+        self.runs: list[tuple[Expr, Expr]] = []
+        self.registers: list[Value] = []
+
+    def plan(self, sizes: tuple[int, int], probe_at: Callable[[Expr, Expr], Index]) -> None:
+        """Give each thread runs of four elements, in the direction in which the operand is contiguous."""
+        tile = self.tile
+        self.sizes = sizes
+        self.along_depth = runs_along_second(self.node, probe_at, sizes, self.writer.loaded)
+        per_line = (tile.depth if self.along_depth else self.extent) // 4
+        for turn in range(self.extent * tile.depth // 4 // tile.threads):
+            run = self.code.thread + turn * tile.threads
+            line, start = run // per_line, run % per_line * 4
+            self.runs.append((line, start) if self.along_depth else (start, line))
+
+    def _elements(self, run: tuple[Expr, Expr]) -> list[tuple[Expr, Expr]]:
+        return [(run[0], run[1] + i) if self.along_depth else (run[0] + i, run[1]) for i in range(4)]
+
+    def fetch(self, depth: Expr) -> None:
+        code, (size, length) = self.code, self.sizes
+        fetched = []
+        for run in self.runs:
+            places = [(code.clamp(self.first + i, size), code.clamp(depth + k, length)) for i, k in self._elements(run)]
+            fetched.append(code.vector([self.writer.operand(self.node, self.at(*place)) for place in places]))
+        if not self.registers:
+            self.registers = [code.declare("fetched", value) for value in fetched]
+        else:
+            for register, value in zip(self.registers, fetched, strict=True):
+                code.assign(register, value)
+
+    def stage(self, depth: Expr, first_line: Expr) -> None:
+        code = self.code
+        for run, register in zip(self.runs, self.registers, strict=True):
+            elements = self._elements(run)
+            # Terms past the end are zeroed here and not in `fetch`, where it would wait for the loads.
+            values = [
+                code.select(code.below(depth + k, self.sizes[1]), register.at(lane), _ZERO)
+                for lane, (_, k) in enumerate(elements)
+            ]
+            places = [(first_line + k) * (4 * self.line) + i for i, k in elements]
+            if self.along_depth:
+                for place, value in zip(places, values, strict=True):
+                    code.do(Do.STORE_LANE, code.index(place // 4), code.index(place % 4), value, detail=self.array)
+            else:
+                code.write(self.array, places, values)
+
+    def read(self, line: Expr, thread: Expr, count: int) -> list[Value]:
+        """A thread's `count` elements of one line, as vectors that are spread evenly over it."""
+        gap = self.extent // count
+        return [self.code.load(self.array, line * self.line + thread + i * gap, 4) for i in range(count // 4)]
+
+
+def _place(thread: Expr, tile: Tile) -> tuple[Expr, Expr]:
+    """The thread's (row, column) among the threads. A subgroup covers 4 x 8, so it reads few distinct vectors."""
+    across = tile.n // tile.columns
+    if across <= 8 or tile.m // tile.rows % 4:
+        return thread // across, thread % across
+    block, blocks = thread // 32, across // 8
+    return block // blocks * 4 + thread // 8 % 4, block % blocks * 8 + thread % 8
+
+
+def write_contraction(writer: Writer) -> None:
+    code, node, tile = writer.code, writer.group.reductions[0], writer.group.tile
+    product = as_product(node)
+    assert product is not None and tile is not None
+    batches, m, n, k = product.sizes
+    counts = (ceil_div(m, tile.m), ceil_div(n, tile.n))
+    order = (0, 1) if counts[0] >= counts[1] else (1, 0)  # the short side runs fastest, so its operand stays cached
+    groups = (node.arg.parts, batches, counts[order[0]], counts[order[1]])
+    number, thread = code.launch(node.arg.parts * batches * counts[0] * counts[1], tile.threads)
+    part, batch, *corner = ix.unflatten(number, groups)
+    top, left = corner[order[0]] * tile.m, corner[order[1]] * tile.n
+
+    def slab(operand: Node, axes: tuple[int, ...], size: int, extent: int, first: Expr) -> _Slab:
+        def at(i: Expr, depth: Expr, batch: Expr = batch) -> Index:
+            return ix.assemble(product.shape, (product.batch, batch), (axes, i), (product.k, depth))
+
+        result = _Slab(writer, tile, operand, at, extent, first)
+        result.plan((size, k), lambda i, depth: at(i, depth, ZERO))
+        return result
+
+    a, b = slab(product.a, product.m, m, tile.m, top), slab(product.b, product.n, n, tile.n, left)
+    y, x = _place(thread, tile)
+    zeros = code.vector([_ZERO] * 4)
+    sums = [[code.declare("sum", zeros) for _ in range(tile.columns // 4)] for _ in range(tile.rows)]
+
+    def multiply(line: Expr) -> None:
+        from_a, from_b = a.read(line, y, tile.rows), b.read(line, x, tile.columns)
+        for i, row in enumerate(sums):
+            for total, vector in zip(row, from_b, strict=True):
+                code.assign(total, code.op(Do.FMA, from_a[i // 4].at(i % 4), vector, total))
+
+    start, steps = part * part_length(node), ceil_div(part_length(node), tile.depth)
+    a.fetch(start)
+    b.fetch(start)
+    with code.loop(steps) as step:
+        first_line = step % tile.buffers * tile.depth
+        a.stage(start + step * tile.depth, first_line)
+        b.stage(start + step * tile.depth, first_line)
+        code.barrier()
+        if steps > 1:
+            with code.when(code.below(step, steps - 1)):
+                following = start + (code.variable(code.index(step), steps - 1) + 1) * tile.depth
+                a.fetch(following)
+                b.fetch(following)
+        code.repeat(tile.depth, lambda line: multiply(first_line + line), tile.depth if code.limits.unroll else 1)
+        if tile.buffers == 1:
+            code.barrier()
+
+    def finish_row(i: Expr, totals: list[Value]) -> None:
+        row = top + (i // 4 * (tile.m // tile.rows) + y) * 4 + i % 4
+        runs = []
+        for j, total in enumerate(totals):
+            run = []
+            for lane in range(4):
+                column = left + (x + j * (tile.n // tile.columns)) * 4 + lane
+                places = (product.batch, batch), (product.m, code.clamp(row, m)), (product.n, code.clamp(column, n))
+                shape = node.shape[node.arg.parts > 1 :]
+                position = part * (batches * m * n) + ix.flatten(ix.assemble(shape, *places), shape)
+                wanted = code.all(code.below(row, m), code.below(column, n))
+                run.append(Spot(position, wanted, {node: total.at(lane)}))
+            runs.append(run)
+        writer.finish(runs)
+
+    if code.limits.unroll and len(writer.group.nodes) <= LONG_EPILOGUE + _operand_nodes(writer, node):
+        for i, totals in enumerate(sums):
+            finish_row(Expr(i), totals)
+    else:
+        with code.loop(tile.rows) as turn:
+            finish_row(turn, sums[0])
+            # Registers cannot be indexed, so each row moves up to take its turn.
+            for upper, lower in zip(sums, sums[1:], strict=False):  # noqa: RUF007
+                for register, value in zip(upper, lower, strict=True):
+                    code.assign(register, value)
+    writer.flops = 2 * batches * m * n * k
+
+
+def _operand_nodes(writer: Writer, node: Node) -> int:
+    """How many of the group's nodes lie before the sum."""
+    seen, todo = set(), [node]
+    while todo:
+        node = todo.pop()
+        if node in writer.group.nodes and node not in seen:
+            seen.add(node)
+            todo += node.srcs
+    return len(seen)

@@ -1,0 +1,119 @@
+"""From a group to a kernel. Groups of the same structure, such as the layers of a model, share one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.kernels.attention import write_attention
+from lazygrad.kernels.code import Code, prune
+from lazygrad.kernels.contraction import write_contraction
+from lazygrad.kernels.group import Group, as_product
+from lazygrad.kernels.ir import FAULT, Array, Kernel
+from lazygrad.kernels.limits import Limits
+from lazygrad.kernels.map import write_map
+from lazygrad.kernels.reduce import write_reduce
+from lazygrad.kernels.scatter import write_scatter
+from lazygrad.kernels.sort import write_scan, write_sort
+from lazygrad.kernels.stores import Writer
+from lazygrad.ops.primitives import Op
+
+_SKELETONS = {
+    "map": write_map,
+    "reduce": write_reduce,
+    "contraction": write_contraction,
+    "attention": write_attention,
+    "scatter": write_scatter,
+    "scan": write_scan,
+    "sort": write_sort,
+}
+
+
+@dataclass
+class Call:
+    """A group, with its arguments in the order in which its kernel takes them."""
+
+    group: Group
+    reuse: dict[Node, Node]  # for outputs that are written over something: what they replace
+    guarded: frozenset[Node]
+    inputs: list[Node]
+    scalars: list[Node]
+    key: Hashable  # equal for calls that the same kernel serves
+
+    @property
+    def buffers(self) -> list[Node]:
+        """A node for each buffer: the inputs, then the outputs that are not written over one of them."""
+        outputs = [member.node for member in self.group.outputs]
+        return self.inputs + [node for node in outputs if self.reuse.get(node) not in self.inputs]
+
+
+def describe(group: Group, reuse: dict[Node, Node], guarded: frozenset[Node]) -> Call:
+    number: dict[Node, int] = {}
+    steps: list[Hashable] = []
+    inputs, scalars = [], []
+    bases = {member.node for member in group.members if member.in_place}
+    todo = [member.node for member in reversed(group.members)]
+    while todo:
+        node = todo[-1]
+        srcs = () if node in group.inputs else node.srcs[node in bases :]
+        missing = [src for src in srcs if src not in number]
+        if missing:
+            todo += missing[::-1]
+        elif todo.pop() not in number:
+            number[node] = len(steps)
+            if node in group.inputs:
+                inputs.append(node)
+                steps.append((node.shape, node.dtype))
+            else:
+                scalars += [node] if node.op is Op.SCALAR else []
+                steps.append((node.op, tuple([number[src] for src in srcs]), node.arg, node.shape, node.dtype))
+    members = tuple(
+        (number[m.node], m[1:], m in group.outputs, m.node in guarded, number.get(reuse.get(m.node)))  # type: ignore[arg-type]
+        for m in group.members
+    )
+    key = (group.skeleton, group.tile, tuple(steps), members, len(group.redone))
+    return Call(group, reuse, guarded, inputs, scalars, key)
+
+
+def _name(group: Group) -> str:
+    first = group.members[0].node
+    if group.skeleton == "attention":
+        return f"attention_{first.arg.part}_{'x'.join(map(str, first.shape))}"
+    product = as_product(group.reductions[0]) if group.reductions else None
+    if product:
+        sizes = product.sizes[product.sizes[0] == 1 :]
+        return f"{'matmul' if group.skeleton == 'contraction' else 'matvec'}_{'x'.join(map(str, sizes))}"
+    if group.reductions:
+        return f"{'_'.join(node.arg.kind for node in group.reductions)}_{group.rows}x{group.columns}"
+    if group.skeleton == "map":
+        return f"{unshaped(group.members[-1].node).op.name.lower()}_{group.rows}"
+    return f"{group.skeleton}_{'x'.join(map(str, first.shape))}"
+
+
+def generate(call: Call, limits: Limits) -> Kernel:
+    group, code = call.group, Code(limits)
+    arrays: dict[Node, Array] = {}
+    for i, node in enumerate(call.buffers):
+        name = f"in{i}" if i < len(call.inputs) else f"out{i - len(call.inputs)}"
+        arrays[node] = Array(name, node.dtype, node.size)
+    inputs = {node: arrays[node] for node in call.inputs}
+    outputs = {member.node: arrays.get(member.node) or arrays[call.reuse[member.node]] for member in group.outputs}
+    scalars = {node: i for i, node in enumerate(call.scalars)}
+    writer = Writer(code, group, inputs, outputs, scalars, call.guarded)
+    _SKELETONS[group.skeleton](writer)
+    if code.loop_steps > limits.loop_steps:
+        raise RuntimeError(
+            f"{_name(group)} is too large for this driver, which ends a thread's loops after {limits.loop_steps:,} steps"
+        )
+    checks = call.guarded or any(node.op is Op.CHECK for node in group.nodes)
+    return Kernel(
+        name=_name(group),
+        buffers=(*arrays.values(), *([FAULT] if checks else [])),
+        shared=tuple(code.shared),
+        scalars=len(scalars),
+        threads=code.threads,
+        groups=code.groups,
+        body=prune(code.body, set()),
+        flops=writer.flops,
+    )

@@ -1,0 +1,213 @@
+"""Integer expressions with known bounds. Every view becomes one of these.
+
+An expression is a constant plus multiples of atoms, and an atom is a variable, a quotient or a remainder. Atoms
+are never negative. Division rounds down, as in Python, and every rule here holds for any integers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import gcd, prod
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from lazygrad.ops.shapes import Shape
+
+
+class Atom:
+    """Variable `number`, or `inner // number`, or `inner % number`. Equal atoms are one object."""
+
+    __slots__ = ("__weakref__", "high", "inner", "kind", "number", "order")
+
+    def __init__(self, kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: int) -> None:
+        self.kind, self.inner, self.number, self.high = kind, inner, number, high
+        # Atoms of older variables sort first, so that sums in a loop begin with what the loop does not change.
+        newest = max((atom.order[0] for atom, _ in inner.terms), default=number)
+        digest = hash((kind == "div", number, high, inner.const, *[(atom.order, k) for atom, k in inner.terms]))
+        self.order: tuple[int, int] = (newest, digest)
+
+    def __repr__(self) -> str:
+        if self.kind == "var":
+            return f"v{self.number}"
+        return f"({self.inner}) {'//' if self.kind == 'div' else '%'} {self.number}"
+
+
+class Expr:
+    __slots__ = ("_hash", "const", "high", "low", "terms")
+
+    def __init__(self, const: int, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
+        self.const, self.terms = const, terms
+        low = high = const
+        for atom, factor in terms:
+            if factor > 0:
+                high += factor * atom.high
+            else:
+                low += factor * atom.high
+        self.low: int = low
+        self.high: int = high
+        self._hash = hash((const, terms))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.const == other.const and self.terms == other.terms
+
+    def __add__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            return Expr(self.const + other, self.terms) if other else self
+        if not (self.terms and other.terms):
+            return Expr(self.const + other.const, self.terms or other.terms)
+        factors = dict(self.terms)
+        for atom, factor in other.terms:
+            factors[atom] = factors.get(atom, 0) + factor
+        terms = sorted([term for term in factors.items() if term[1]], key=lambda term: term[0].order)
+        return Expr(self.const + other.const, tuple(terms))
+
+    def __mul__(self, factor: int) -> Expr:
+        if factor in (0, 1):
+            return self if factor else ZERO
+        return Expr(self.const * factor, tuple([(atom, k * factor) for atom, k in self.terms]))
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + other * -1
+
+    def __floordiv__(self, divisor: int) -> Expr:
+        return self if divisor == 1 else _divide(self, divisor)[0]
+
+    def __mod__(self, divisor: int) -> Expr:
+        return ZERO if divisor == 1 else _divide(self, divisor)[1]
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{factor}*({atom})" for atom, factor in self.terms), str(self.const)])
+
+
+ZERO = Expr(0)
+Index = tuple[Expr, ...]
+_atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
+
+
+def _atom(kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: int) -> Expr:
+    key = (kind, inner, number, high)
+    atom = _atoms.get(key)
+    if atom is None:
+        atom = _atoms[key] = Atom(*key)
+    return Expr(0, ((atom, 1),))
+
+
+def variable(number: int, count: int) -> Expr:
+    """A variable that takes the values below `count`."""
+    return _atom("var", ZERO, number, count - 1) if count > 1 else ZERO
+
+
+def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """(whole, rest) with x == whole * divisor + rest, and the lower bound of rest in [0, divisor)."""
+    rest = Expr(x.const, tuple([term for term in x.terms if term[1] % divisor]))
+    shift = rest.low // divisor
+    whole = Expr(shift, tuple([(atom, k // divisor) for atom, k in x.terms if k % divisor == 0]))
+    return whole, rest + -shift * divisor
+
+
+@lru_cache(maxsize=1 << 16)
+def _divide(x: Expr, divisor: int) -> tuple[Expr, Expr]:
+    whole, rest = _split(x, divisor)
+    if rest.high < divisor:
+        return whole, rest
+    # Low digits that can never carry pass through: (4*a + 3) // 8 is a // 2.
+    for unit in sorted({gcd(factor, divisor) for _, factor in rest.terms} - {1}, reverse=True):
+        upper, lower = _split(rest, unit)
+        if lower.high < unit:
+            return whole + upper // (divisor // unit), upper % (divisor // unit) * unit + lower
+    if len(rest.terms) == 1 and rest.terms[0][1] == 1:
+        atom = rest.terms[0][0]
+        if atom.kind == "div":
+            quotient = (atom.inner + rest.const * atom.number) // (atom.number * divisor)
+            return whole + quotient, _atom("mod", rest, divisor, divisor - 1)
+        if atom.kind == "mod" and not rest.const and atom.number % divisor == 0:
+            return whole + atom.inner // divisor % (atom.number // divisor), atom.inner % divisor
+    return whole + _atom("div", rest, divisor, rest.high // divisor), _atom("mod", rest, divisor, divisor - 1)
+
+
+def _join_digits(x: Expr) -> Expr | None:
+    """Undo one division: (y // m) * m + y % m is y, and (y // m % n) * m + y % m is y % (m * n)."""
+    factors = dict(x.terms)
+    remainders = [(atom, factor) for atom, factor in x.terms if atom.kind == "mod"]
+    for atom, factor in remainders:
+        y, m = atom.inner, atom.number
+        options = [(y // m, y)]
+        options += [(y // m % up.number, y % (m * up.number)) for up, k in remainders if k == factor * m]
+        for upper, joined in options:
+            if upper.terms and all(factors.get(part) == k * factor * m for part, k in upper.terms):
+                return x + (joined - upper * m - Expr(0, ((atom, 1),))) * factor
+    return None
+
+
+@lru_cache(maxsize=1 << 16)
+def flatten(index: Index, shape: Shape) -> Expr:
+    """The row-major position of `index`."""
+    flat = ZERO
+    for position, size in zip(index, shape, strict=True):
+        flat = flat * size + position
+    for _ in range(2 * len(flat.terms)):
+        joined = _join_digits(flat)
+        if joined is None:
+            break
+        flat = joined
+    return flat
+
+
+@lru_cache(maxsize=1 << 16)
+def unflatten(flat: Expr, shape: Shape) -> Index:
+    """The index at a row-major position, which must lie inside `shape`."""
+    index, stride, outer = [], prod(shape), 1
+    for size in shape:
+        stride //= size
+        index.append(ZERO if size == 1 else flat // stride if outer == 1 else flat // stride % size)
+        outer *= size
+    return tuple(index)
+
+
+@lru_cache(maxsize=1 << 16)
+def reshape(index: Index, shape: Shape, target: Shape) -> Index:
+    """The index in `target` of the same element. Only runs of axes that really mix are flattened."""
+    result: list[Expr] = []
+    start = end = 0
+    while len(result) < len(target):
+        stop = len(result) + 1
+        while (have := prod(shape[start:end])) != (want := prod(target[len(result) : stop])):
+            end, stop = (end + 1, stop) if have < want else (end, stop + 1)
+        result += unflatten(flatten(index[start:end], shape[start:end]), target[len(result) : stop])
+        start = end
+    return tuple(result)
+
+
+def broadcast(index: Index, shape: Shape) -> Index:
+    """The index into an operand of `shape` that is broadcast as in numpy."""
+    index = index[len(index) - len(shape) :]
+    return tuple([ZERO if size == 1 else i for i, size in zip(index, shape, strict=True)]) if 1 in shape else index
+
+
+def assemble(shape: Shape, *parts: tuple[Sequence[int], Expr]) -> Index:
+    """An index from (axes, flat position within those axes) pairs. Other axes are at 0."""
+    index = [ZERO] * len(shape)
+    for axes, flat in parts:
+        for axis, position in zip(axes, unflatten(flat, tuple([shape[axis] for axis in axes])), strict=True):
+            index[axis] = position
+    return tuple(index)
+
+
+def replaced(index: Index, axis: int, position: Expr) -> Index:
+    return (*index[:axis], position, *index[axis + 1 :])
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,114 @@
+"""The kernel IR: typed statements that name no shading language. Skeletons write it and backends print it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.primitives import Op
+
+Type = Literal["f32", "i32", "u32", "bool"]
+
+
+def type_of(dtype: DType) -> Type:
+    """The register type that holds `dtype`."""
+    if dtype.kind == "int":
+        return "u32" if dtype is dtypes.uint32 else "i32"
+    return "f32" if dtype.kind == "float" else "bool"
+
+
+class Value(NamedTuple):
+    """A named register, one lane of one, or a literal `number`, which has no name."""
+
+    name: str
+    type: Type
+    width: int = 1  # 1 or 4
+    lane: int | None = None
+    mutable: bool = False
+    number: Number = 0
+
+    def at(self, lane: int) -> Value:
+        return Value(self.name, self.type, 1, lane, self.mutable)
+
+
+def literal(number: Number, type: Type = "u32") -> Value:
+    return Value("", type, number=number)
+
+
+TRUE, FALSE = literal(True, "bool"), literal(False, "bool")
+GROUP, THREAD = Value("group", "u32"), Value("thread", "u32")  # the workgroup's number, and the thread's within it
+
+
+class Array(NamedTuple):
+    """A buffer, or memory that the threads of one workgroup share."""
+
+    name: str
+    dtype: DType
+    size: int
+    shared: bool = False
+
+
+# Present in kernels that check indices. It holds (the size + 1, the index) of a failed check until the host reads
+# it, and then whether a check has failed in this run of the plan.
+FAULT = Array("fault", dtypes.uint32, 4)
+FAULT_SIZE, FAULT_INDEX, FAULT_NOW = range(3)
+
+
+class Do(Enum):
+    """Statements beside the elementwise `Op`s."""
+
+    __hash__ = object.__hash__
+
+    COPY = auto()
+    NOT = auto()
+    IS_NAN = auto()
+    FMA = auto()  # (a, b, c); `a` may be one number where the others are vectors
+    QUICK_MAX = auto()  # may drop a NaN
+    QUICK_EXP = auto()  # of a number that is not above 0
+    NARROW = auto()  # round or wrap to the dtype in `detail`
+    VECTOR = auto()  # of four numbers
+    SCALAR = auto()  # the kernel's parameter number `detail`
+    SHUFFLE = auto()  # (value, lane): from that lane of this thread's aligned run of `detail` threads
+    SHUFFLE_XOR = auto()  # from the thread whose number differs by the bits in `detail`
+    LOAD = auto()  # (position) in the array `detail`. With vectors, positions count vectors
+    STORE = auto()  # (position, value)
+    STORE_LANE = auto()  # (vector position, lane, value), in shared memory
+    DECLARE = auto()  # a mutable register
+    ASSIGN = auto()  # (register, value)
+    IF = auto()
+    LOOP = auto()  # (start, stop); the result is the counter
+    BREAK = auto()
+    BARRIER = auto()
+    RETURN = auto()
+
+
+class Statement(NamedTuple):
+    op: Op | Do
+    result: Value | None
+    args: tuple[Value, ...] = ()
+    detail: Any = None
+    body: Sequence[Statement] = ()
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if statement.body:
+            yield from walk(statement.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    name: str
+    buffers: tuple[Array, ...]
+    shared: tuple[Array, ...]
+    scalars: int  # how many 32-bit parameters it takes
+    threads: int
+    groups: int
+    body: Sequence[Statement]
+    flops: int = 0  # of products and attention alone
+    constants: tuple[int, ...] = ()  # the last of the parameters, which are the same at each launch

@@ -1,0 +1,73 @@
+"""The tile shapes of the contraction skeleton, and the rule that picks one."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from lazygrad.kernels.index import ceil_div
+from lazygrad.kernels.limits import Limits
+from lazygrad.ops.shapes import Shape
+
+LONGEST_SUM = 16_384  # a longer running total in float32 loses accuracy
+
+
+class Tile(NamedTuple):
+    """A workgroup computes m x n results, `depth` terms at a time. A thread holds `rows` x `columns` of them."""
+
+    m: int
+    n: int
+    depth: int
+    rows: int
+    columns: int
+    buffers: int = 1  # with two, one is filled while the other is read, which saves a barrier
+
+    @property
+    def threads(self) -> int:
+        return self.m // self.rows * (self.n // self.columns)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.buffers * self.depth * (self.m + self.n + 8)
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    parts: int  # above 1, the sum is split, and a second kernel adds up the parts
+
+
+# Each with its speed on a full device, as a share of the best.
+TILES = {
+    Tile(128, 128, 16, 8, 8): 1.0,
+    Tile(128, 128, 8, 8, 8): 0.9,
+    Tile(128, 64, 16, 8, 8): 0.92,
+    Tile(64, 128, 16, 8, 8): 0.92,
+    Tile(64, 64, 16, 4, 4): 0.65,
+    Tile(32, 32, 16, 4, 4): 0.45,
+    Tile(16, 64, 16, 4, 4): 0.4,
+    Tile(64, 16, 16, 4, 4): 0.4,
+}
+
+
+def is_worth_tiling(sizes: Shape) -> bool:
+    """Whether a product of (batch, m, n, k) reuses its operands enough to stage them in shared memory."""
+    small, large = sorted(sizes[1:3])
+    return sizes[3] >= 4 and (small >= 16 or (small >= 2 and large >= 64))
+
+
+def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
+    """Roughly the time that a tiling takes, in multiply-adds of one unit."""
+    (tile, parts), (batch, m, n, k) = tiling, sizes
+    groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
+    each = tile.m * tile.n * (ceil_div(k, parts * tile.depth) * tile.depth + 32) / TILES[tile]
+    # The device ends part idle, and a unit needs several hundred threads to hide its waits.
+    turns = max(groups / limits.units + 0.6, 256 / tile.threads)
+    adding_up = 0 if parts == 1 else 60 * parts * batch * m * n / limits.units + 600_000
+    return each * turns + adding_up
+
+
+def candidates(sizes: Shape, limits: Limits) -> list[Tiling]:
+    """The tilings that fit the device, most promising first."""
+    fewest = ceil_div(sizes[3], LONGEST_SUM)
+    counts = [fewest * n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if n == 1 or fewest * n * 64 <= sizes[3]]
+    tiles = [tile for tile in TILES if tile.shared_bytes <= limits.shared_bytes and tile.threads <= limits.threads]
+    return sorted([Tiling(tile, n) for tile in tiles for n in counts], key=lambda tiling: _cost(tiling, sizes, limits))

@@ -1,0 +1,252 @@
+"""The half of a GPU backend that is the same for all: scheduling, memory and the plan's parameters.
+
+A backend that builds on it is a printer, an allocator and a launcher.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazygrad.graph.program import Program
+from lazygrad.kernels.attention import widest_head
+from lazygrad.kernels.generalize import Generalizer
+from lazygrad.kernels.index import round_up
+from lazygrad.kernels.ir import Kernel
+from lazygrad.kernels.limits import Limits
+from lazygrad.ops.dtypes import DType, Number
+from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable
+from lazygrad.runtime.cache import BoundedCache
+from lazygrad.runtime.pool import Memory, Pool, PooledBuffer
+from lazygrad.schedule.memory import size_class
+from lazygrad.schedule.plan import Plan, check_size, schedule
+from lazygrad.schedule.reductions import ChooseTiling
+
+MAX_MIRRORED, MIRROR_BYTES = 8, 2048  # small results travel to the host with the submit that computes them
+
+
+class Compiled(NamedTuple):
+    kernel: Kernel
+    pipeline: Any
+
+
+class Batch(NamedTuple):
+    """One submit."""
+
+    dispatches: Sequence[Any]  # from `bind`
+    parameters: tuple[Any, bytes] | None = None  # what to write to a parameter buffer first
+    clears_fault: bool = False  # whether to forget that a check failed in an earlier run
+    reads: Sequence[tuple[Memory, int]] = ()  # buffers to send to the host, with their bytes: multiples of 4
+
+
+class KernelBackend(Backend):
+    fuses_attention = True
+    parameter_alignment = 256
+
+    def __init__(self, info: DeviceInfo, limits: Limits) -> None:
+        super().__init__(info)
+        self.limits = limits
+        self.attention_width = widest_head(limits)
+        self.pool = Pool(self.allocate, self.free, self.stats)
+        self.choose_tiling: ChooseTiling | None = None
+        self.on_timed: Callable[[Kernel, float], None] | None = None  # set while profiling
+        self._generalize = Generalizer(limits)
+        self._plans_seen = count()
+        self._compiled: BoundedCache[Kernel, Compiled] = BoundedCache(1024)
+        self._pipelines: BoundedCache[str, Any] = BoundedCache(1024)
+
+    @abstractmethod
+    def source(self, kernel: Kernel) -> str:
+        """The kernel's code, without its name or any size that is not in its statements."""
+
+    @abstractmethod
+    def build(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Any]:
+        """A pipeline for each kernel and its source."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A handle, or MemoryError."""
+
+    @abstractmethod
+    def free(self, handle: Any) -> None: ...
+
+    @abstractmethod
+    def allocate_parameters(self, nbytes: int) -> Any:
+        """A buffer for parameters, which is freed when it is dropped."""
+
+    @abstractmethod
+    def bind(self, compiled: Compiled, buffers: Sequence[Memory], parameters: Any, offset: int) -> Any:
+        """A dispatch that can be submitted many times."""
+
+    @abstractmethod
+    def submit(self, batch: Batch) -> Callable[[], bytes] | None:
+        """Start the work. With reads, the result waits for their bytes, end to end, or raises a pending IndexError."""
+
+    @abstractmethod
+    def time(self, batch: Batch) -> list[float]:
+        """Run the work, and give the device's seconds for each dispatch."""
+
+    @abstractmethod
+    def write(self, memory: Memory, data: NDArray[np.uint8]) -> None: ...
+
+    @abstractmethod
+    def read(self, memory: Memory, out: NDArray[np.uint8]) -> None:
+        """Fill `out`, or raise a pending IndexError."""
+
+    @abstractmethod
+    def copy_memory(self, source: Memory, target: Memory) -> None: ...
+
+    def compile(self, program: Program) -> Executable:
+        return PlanRunner(self, schedule(program, self.limits, self.choose_tiling))
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Compiled]:
+        """Compile those of a plan's kernels that are new, all at once."""
+        found = {kernel: self._compiled.get(kernel) for kernel in kernels}
+        plan = next(self._plans_seen)
+        general = {kernel: self._generalize(kernel, plan) for kernel, compiled in found.items() if compiled is None}
+        sources = {kernel: self.source(each) for kernel, each in general.items()}
+        pipelines = {source: self._pipelines.get(source) for source in sources.values()}
+        new = {source: general[kernel] for kernel, source in sources.items() if pipelines[source] is None}
+        for source, pipeline in zip(new, self.build([(kernel, source) for source, kernel in new.items()]), strict=True):
+            pipelines[source] = pipeline
+            self._pipelines.put(source, pipeline)
+            self.stats.compiles += 1
+        for kernel, source in sources.items():
+            found[kernel] = compiled = Compiled(general[kernel], pipelines[source])
+            self._compiled.put(kernel, compiled)
+        return [found[kernel] for kernel in kernels]  # type: ignore[misc]
+
+    def _new_buffer(self, nbytes: int) -> PooledBuffer:
+        return PooledBuffer(self.pool.take((self.rounded(size_class(nbytes)),))[0], self.pool)
+
+    def rounded(self, nbytes: int) -> int:
+        """A size class, cut back where rounding up took it past the limit."""
+        return min(nbytes, self.limits.buffer_bytes)
+
+    def upload(self, array: NDArray[Any]) -> Buffer:
+        check_size(array.shape, array.size, array.nbytes, self.limits)
+        buffer = self._new_buffer(array.nbytes)
+        if array.size:
+            self.write(_memory(buffer), array.reshape(-1).view(np.uint8))
+        return buffer
+
+    def download(self, buffer: Buffer, size: int, dtype: DType) -> NDArray[Any]:
+        assert isinstance(buffer, PooledBuffer)
+        mirror, buffer.mirror = buffer.mirror, None
+        if mirror is not None:
+            return np.frombuffer(mirror[0](), dtype.storage, size, mirror[1]).copy()
+        result = np.empty(size, dtype.storage)
+        self.read(_memory(buffer), result.view(np.uint8))
+        return result
+
+    def copy(self, buffer: Buffer) -> Buffer:
+        source = _memory(buffer)
+        result = self._new_buffer(source.size)
+        self.copy_memory(source, _memory(result))
+        return result
+
+
+def _memory(buffer: Buffer) -> Memory:
+    assert isinstance(buffer, PooledBuffer) and buffer.memory is not None
+    return buffer.memory
+
+
+class _Parameters:
+    """The plan's scalars, laid out so that each launch finds its own in one block."""
+
+    def __init__(self, backend: KernelBackend, plan: Plan, compiled: Sequence[Compiled]) -> None:
+        self.offsets: list[int] = []
+        places: list[int] = []  # for each word: a scalar's number, or past those a constant's
+        constants = [0]
+        for launch, (kernel, _) in zip(plan.launches, compiled, strict=True):
+            self.offsets.append(4 * len(places))
+            first = len(plan.scalars) + len(constants)
+            places += [*launch.scalars, *range(first, first + len(kernel.constants))]
+            constants += kernel.constants
+            places += [len(plan.scalars)] * (-len(places) % (backend.parameter_alignment // 4))
+        self._places = np.array(places, np.intp)
+        self._constants = np.array(constants, np.uint32)
+        self._is_float = np.array([dtype.kind == "float" for dtype in plan.scalars], bool)
+        self.buffer = backend.allocate_parameters(4 * len(places)) if places else None
+        self.written: tuple[Sequence[Number], bytes] | None = None
+
+    def pack(self, scalars: Sequence[Number]) -> bytes:
+        values = np.array(scalars, np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            floats, integers = values.astype(np.float32).view(np.uint32), values.astype(np.int64).astype(np.uint32)
+        return np.concatenate([np.where(self._is_float, floats, integers), self._constants])[self._places].tobytes()
+
+
+class PlanRunner(Executable):
+    def __init__(self, backend: KernelBackend, plan: Plan) -> None:
+        self._backend, self._plan = backend, plan
+        self._compiled = backend.load([launch.kernel for launch in plan.launches])
+        self._parameters = _Parameters(backend, plan, self._compiled)
+        self._sizes = tuple(map(backend.rounded, plan.sizes))
+        self._slots = tuple(plan.outputs.values())
+        self._scratch = sorted(set(range(plan.inputs, plan.inputs + len(plan.sizes))).difference(self._slots))
+        self.outputs = tuple(plan.outputs)
+        self.overwrites = plan.overwrites
+        self._bound: BoundedCache[tuple[Memory, ...], list[Any]] = BoundedCache(8)
+        self._dispatches: BoundedCache[tuple[Any, ...], Any] = BoundedCache(8 * len(plan.launches) + 8)
+
+    def _bind(self, memory: tuple[Memory, ...]) -> list[Any]:
+        dispatches = []
+        for i, launch in enumerate(self._plan.launches):
+            buffers = [memory[slot] for slot in launch.slots]
+            dispatch = self._dispatches.get((i, *buffers))
+            if dispatch is None:
+                parameters = self._parameters
+                dispatch = self._backend.bind(self._compiled[i], buffers, parameters.buffer, parameters.offsets[i])
+                self._dispatches.put((i, *buffers), dispatch)
+            dispatches.append(dispatch)
+        self._bound.put(memory, dispatches)
+        return dispatches
+
+    def _submit(self, memory: tuple[Memory, ...], scalars: Sequence[Number], reads: list[tuple[Memory, int]]) -> Any:
+        backend, parameters = self._backend, self._parameters
+        dispatches = self._bound.get(memory) or self._bind(memory)
+        written, upload = parameters.written, None
+        if parameters.buffer is not None and (written is None or written[0] is not scalars):
+            data = parameters.pack(scalars)
+            upload = None if written is not None and written[1] == data else (parameters.buffer, data)
+            # Only a tuple is sure to hold the same numbers when it comes again.
+            written, parameters.written = (scalars if isinstance(scalars, tuple) else [], data), None
+        batch, wait = Batch(dispatches, upload, self._plan.guards, reads), None
+        if backend.on_timed is None:
+            wait = backend.submit(batch)
+        else:
+            for launch, seconds in zip(self._plan.launches, backend.time(batch), strict=True):
+                backend.on_timed(launch.kernel, seconds)
+        parameters.written = written
+        backend.stats.launches += len(dispatches)
+        return wait
+
+    def run(self, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
+        pool, nbytes = self._backend.pool, self._plan.output_bytes
+        fresh = pool.take(self._sizes)
+        memory = (*[buffer.memory for buffer in inputs], *fresh)
+        mirrored = [i for i in reads if 0 < nbytes[i] <= MIRROR_BYTES][:MAX_MIRRORED]
+        copies = [(memory[self._slots[i]], round_up(nbytes[i], 4)) for i in mirrored]
+        try:
+            wait = self._submit(memory, scalars, copies)
+        except BaseException:
+            for each in fresh:
+                pool.give_back(each)
+            raise
+        for slot in self._scratch:
+            pool.give_back(memory[slot])
+        results = [PooledBuffer(memory[slot], pool) for slot in self._slots]
+        for slot in self._slots:
+            if slot < len(inputs):
+                inputs[slot].memory = None
+        start = 0
+        for i, (_, length) in zip(mirrored, copies, strict=True):
+            results[i].mirror = None if wait is None else (wait, start)
+            start += length
+        return results  # type: ignore[return-value]

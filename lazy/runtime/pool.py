@@ -1,0 +1,110 @@
+"""Device memory that is used again instead of being freed. What comes out of the pool is dirty."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from lazygrad.runtime.backend import Buffer, Stats
+
+SLACK = 1.5  # the pool holds at most this many times the most that was ever in use,
+SPARE = 64 << 20  # and this many bytes more
+
+
+class OutOfMemoryError(RuntimeError):
+    """The device has no room for a tensor. Every tensor keeps the value that it had."""
+
+
+class Memory:
+    """One allocation on the device."""
+
+    __slots__ = ("handle", "last_used", "number", "size")
+
+    def __init__(self, handle: Any, size: int, number: int) -> None:
+        self.handle, self.size, self.number, self.last_used = handle, size, number, 0
+
+
+class Pool:
+    def __init__(self, allocate: Callable[[int], Any], free: Callable[[Any], None], stats: Stats) -> None:
+        """`allocate` raises MemoryError when the device is full."""
+        self._allocate, self._free, self._stats = allocate, free, stats
+        self._idle: dict[int, list[Memory]] = defaultdict(list)
+        # Buffers die at any moment and on any thread, so they only queue up here.
+        self._returned: deque[Memory] = deque()
+        self._clock = count()
+        self._total = self._most_used = 0
+
+    def give_back(self, memory: Memory) -> None:
+        self._stats.bytes_live -= memory.size
+        self._returned.append(memory)
+
+    def take(self, sizes: tuple[int, ...]) -> list[Memory]:
+        """Memory of each size, or none at all."""
+        self._sort_returned()
+        taken: list[Memory | None] = [self._idle[size].pop() if self._idle.get(size) else None for size in sizes]
+        try:
+            if None in taken:
+                self._grow(taken, sizes)
+        except BaseException:
+            self._returned.extend(filter(None, taken))
+            raise
+        self._stats._count_bytes(sum(sizes))
+        return taken  # type: ignore[return-value]
+
+    def _sort_returned(self) -> None:
+        sizes, now = set(), next(self._clock)
+        while self._returned:
+            memory = self._returned.popleft()
+            memory.last_used = now
+            self._idle[memory.size].append(memory)
+            sizes.add(memory.size)
+        # Oldest out first, so that a repeated plan gets the same buffers, and with them its bindings.
+        for size in sizes:
+            self._idle[size].sort(key=lambda memory: -memory.number)
+
+    def _grow(self, taken: list[Memory | None], sizes: tuple[int, ...]) -> None:
+        missing = sum(size for size, memory in zip(sizes, taken, strict=True) if memory is None)
+        self._most_used = max(self._most_used, self._stats.bytes_live + sum(sizes))
+        self._trim(int(SLACK * self._most_used) + SPARE - missing)
+        for i, size in enumerate(sizes):
+            if taken[i] is None:
+                taken[i] = Memory(self._allocate_or_trim(size, sum(sizes)), size, next(self._clock))
+                self._total += size
+
+    def _allocate_or_trim(self, size: int, wanted: int) -> Any:
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            self._trim(0)
+        try:
+            return self._allocate(size)
+        except MemoryError:
+            raise OutOfMemoryError(
+                f"the device is out of memory: {wanted:,} more bytes are needed, {size:,} of them in one buffer, "
+                f"and tensors hold {self._stats.bytes_live:,}"
+            ) from None
+
+    def _trim(self, total: int) -> None:
+        if self._total <= total:
+            return
+        for memory in sorted((each for idle in self._idle.values() for each in idle), key=lambda each: each.last_used):
+            if self._total <= total:
+                break
+            self._idle[memory.size].remove(memory)
+            self._total -= memory.size
+            self._free(memory.handle)
+
+
+class PooledBuffer(Buffer):
+    # A copy that is on its way to the host: something that waits for the bytes, and where in them it starts.
+    mirror: tuple[Callable[[], bytes], int] | None = None
+
+    def __init__(self, memory: Memory, pool: Pool) -> None:
+        self.memory: Memory | None = memory  # None once a plan has written another value over it
+        self._pool = pool
+
+    def __del__(self) -> None:
+        if self.memory is not None:
+            self._pool.give_back(self.memory)

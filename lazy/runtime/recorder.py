@@ -1,0 +1,171 @@
+"""Watches one call of a function under `jit`: which cells and gradients it uses, and what it leaves in them.
+
+Nothing is computed while it watches, so the whole call becomes one graph.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lazygrad.frontend.autograd import no_grad
+from lazygrad.frontend.tensor import Tensor
+from lazygrad.graph import build
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.ops.dtypes import Number
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.cell import Cell, watching
+from lazygrad.runtime.compute import compute
+
+SMALL = 1024  # bytes; a view may hold a tensor this small as its start, so such inputs get a node of their own
+
+
+@dataclass(eq=False)
+class Argument:
+    """A tensor argument. The function gets a stand-in, so that its uses are told from uses through a closure."""
+
+    real: Tensor
+    stand_in: Tensor | None
+    cell: Cell  # the stand-in's
+    agreed: Node  # the stand-in's node when it last agreed with the real tensor,
+    real_agreed: Node  # and the real cell's
+    # Whether a write went between the two inside the call. The recording then holds for this very tensor alone.
+    pinned: bool = False
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.arguments: list[Argument] = []
+        self.inputs: dict[Cell, Node] = {}  # the cells that were there before, and what they held
+        self.made: weakref.WeakKeyDictionary[Cell, Node | None] = weakref.WeakKeyDictionary()
+        self.grads_read: dict[int, tuple[Tensor, Cell | None]] = {}
+        self.grads_written: dict[int, Tensor] = {}
+        self.guards: list[tuple[Callable[[], object], object]] = []
+        self.sources: list[tuple[Callable[[], Sequence[Number]], Sequence[Node]]] = []
+        self.closed_over: set[Cell] = set()
+        self._buffers: set[Node] = set()
+        self._families: dict[Cell, list[Argument]] = {}  # for a real cell or a stand-in's: all that share the real one
+
+    def add_argument(self, real: Tensor) -> Tensor:
+        stand_in = Tensor._wrap(real._node(), real.device)
+        self._take(stand_in._cell)
+        if real.requires_grad:
+            stand_in.requires_grad_()
+        argument = Argument(real, stand_in, stand_in._cell, stand_in._cell.node, real._cell.node)
+        self.arguments.append(argument)
+        family = self._families[argument.cell] = self._families.setdefault(real._cell, [])
+        family.append(argument)
+        return stand_in
+
+    def _take(self, cell: Cell) -> None:
+        """Make the cell's value an input of the graph, with a buffer that no other input has."""
+        compute([cell.node], cell.device)
+        if unshaped(cell.node) in self._buffers or cell.node.nbytes <= SMALL:
+            cell.node = copied(cell)
+        self._buffers.add(unshaped(cell.node))
+        self.inputs[cell] = cell.node
+
+    # What the front end reports
+
+    def created(self, cell: Cell) -> None:
+        # The numpy backend meets a bad index only as it runs, and new state must then fall back to its first value.
+        self.made[cell] = cell.node if cell.device._backend.is_host else None
+
+    def touched(self, cell: Cell) -> None:
+        if cell not in self.inputs and cell not in self.made:
+            self._take(cell)
+            self.closed_over.add(cell)
+            for argument in self._families.get(cell, ()):
+                argument.real_agreed = cell.node
+        if cell in self._families:
+            self.reconcile(self._families[cell], cell)
+
+    def grad_read(self, tensor: Tensor) -> None:
+        if tensor._cell in self.made or id(tensor) in self.grads_read or id(tensor) in self.grads_written:
+            return
+        cell = grad_cell(tensor)
+        self.grads_read[id(tensor)] = (tensor, cell)
+        if cell is not None and cell not in self.inputs:
+            self._take(cell)
+
+    def grad_written(self, tensor: Tensor) -> None:
+        if any(tensor is argument.stand_in for argument in self.arguments):
+            raise RuntimeError(
+                "jit: a gradient cannot flow out through an argument that has a history or did not require one: "
+                "compute that tensor inside the function, or pass a leaf that requires a gradient"
+            )
+        if tensor._cell not in self.made:
+            self.grads_written[id(tensor)] = tensor
+
+    def guard(self, read: Callable[[], object]) -> None:
+        watching.watcher = None  # `read` may be a property that asks for this very guard
+        try:
+            self.guards.append((read, read()))
+        finally:
+            watching.watcher = self
+
+    def fresh(self, source: Callable[[], Sequence[Number]], nodes: Sequence[Node]) -> None:
+        self.sources.append((source, nodes))
+
+    def reconcile(self, family: list[Argument], cell: Cell) -> None:
+        """Before `cell` is used, let it see what was written through anything that it aliases."""
+        real = family[0].real._cell
+        for argument in family:
+            if argument.cell is not cell and argument.cell.node is not argument.agreed:
+                argument.agreed = argument.cell.node
+                self._pin(family)
+                with no_grad():
+                    argument.real.detach().copy_(Tensor._wrap(argument.agreed, real.device))
+                argument.real_agreed = real.node
+        for argument in family:
+            if argument.cell is cell and real in self.inputs and real.node is not argument.real_agreed:
+                self._pin(family)
+                argument.real_agreed = real.node
+                cell.node = argument.agreed = argument.real._node()
+
+    def _pin(self, family: list[Argument]) -> None:
+        for argument in family:
+            argument.pinned = True
+
+    def state_cells(self) -> list[Cell]:
+        """The inputs that are not arguments: gradients, then closed-over cells."""
+        grads = [cell for _, cell in self.grads_read.values() if cell is not None and cell not in self.closed_over]
+        return grads + [cell for cell in self.inputs if cell in self.closed_over]
+
+    def forget_graph(self) -> None:
+        """Let go of the inputs' old values, so that a plan may overwrite them."""
+        self.inputs, self.arguments, self._buffers, self._families = {}, [], set(), {}
+
+    def finish(self) -> None:
+        """Pass on the last writes to arguments that alias something else."""
+        for argument in self.arguments:
+            real, family = argument.real._cell, self._families[argument.cell]
+            if real in self.inputs or len(family) > 1:
+                self.reconcile(family, real)
+                if real in self.inputs and real.node is not self.inputs[real]:
+                    self._pin(family)
+
+
+def copied(cell: Cell) -> Node:
+    """A node with a copy of a computed cell's buffer."""
+    node = cell.node
+    return Node(Op.BUFFER, (), None, node.shape, node.dtype, cell.device._backend.copy(unshaped(node).payload))
+
+
+def grad_cell(tensor: Tensor) -> Cell | None:
+    """The cell of a tensor's gradient, which is first made whole if it is a view."""
+    grad = tensor._grad
+    if grad is not None and grad._views:
+        watcher, watching.watcher = watching.watcher, None
+        grad = tensor._grad = Tensor._wrap(grad._node(), grad.device)
+        watching.watcher = watcher
+    return None if grad is None else grad._cell
+
+
+def distinct_roots(nodes: Sequence[Node]) -> list[Node]:
+    """A node to compute for each of `nodes`, such that no two results share a buffer, nor one with an input."""
+    roots: dict[Node, None] = {}
+    for node in map(unshaped, nodes):
+        roots[build.store(node) if node in roots or not node.srcs else node] = None
+    return list(roots)

@@ -1,0 +1,158 @@
+"""A recorded call: one program, where its inputs come from, and where its results go."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from sys import getrefcount
+from typing import Any
+
+from lazygrad.frontend.autograd import no_grad
+from lazygrad.frontend.tensor import Tensor
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.program import linearize
+from lazygrad.ops import dtypes
+from lazygrad.ops.dtypes import Number
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.cell import Cell
+from lazygrad.runtime.compute import compute
+from lazygrad.runtime.devices import Device
+from lazygrad.runtime.recorder import Recorder, copied, distinct_roots, grad_cell
+
+_BUFFER = Op.BUFFER
+
+
+def _references(cell: Cell) -> int:
+    return getrefcount(cell.node)
+
+
+_ALONE = _references(Cell(Node(Op.CONST, (), 0, (), dtypes.int32), Device("numpy")))
+
+
+class Recording:
+    """Its cells are numbered: the arguments, then the gradients that it reads, then the closed-over ones."""
+
+    def __init__(
+        self, recorder: Recorder, outputs: list[Node], grads: list[tuple[Tensor, Node | None]], device: Device
+    ) -> None:
+        """It takes the function's writes back out of the cells: `run` makes them."""
+        self._device, self._rebinds = device, Cell.rebinds
+        self._guards = [read for read, _ in recorder.guards]
+        self._guarded = [value for _, value in recorder.guards]
+        self._pinned = [
+            (i, weakref.ref(each.real._cell), each.real._views)
+            for i, each in enumerate(recorder.arguments)
+            if each.pinned
+        ]
+        # (the tensor, whether it had a gradient, that gradient's cell if the function also closed over it)
+        self._grads_read = [
+            (weakref.ref(tensor), cell is not None, weakref.ref(cell) if cell in recorder.closed_over else None)
+            for tensor, cell in recorder.grads_read.values()
+        ]
+        self._grads_written = [(weakref.ref(tensor), node is not None) for tensor, node in grads]
+        closed = [cell for cell in recorder.inputs if cell in recorder.closed_over]
+        self._closed = [weakref.ref(cell) for cell in closed]
+        for cell in closed:
+            cell.recorded = True
+        cells = [each.cell for each in recorder.arguments] + recorder.state_cells()
+        pinned = {i for i, _, _ in self._pinned}
+        self._written = [
+            i for i, cell in enumerate(cells) if cell.node is not recorder.inputs[cell] and i not in pinned
+        ]
+        self._only_read = pinned
+
+        results = [*outputs, *(node for _, node in grads if node is not None), *(cells[i].node for i in self._written)]
+        self._results = [(node.shape, node.dtype) for node in results]
+        self._outputs = range(len(outputs))
+        program, nodes = linearize(distinct_roots(results))
+        owner = {unshaped(recorder.inputs[cell]): i for i, cell in enumerate(cells)}
+        buffers = [node for node in nodes if node.op is _BUFFER]
+        # Each input is a cell's buffer, or past those one that the function made, which never changes.
+        self._frozen = [node for node in buffers if node not in owner]
+        owner |= {node: len(cells) + i for i, node in enumerate(self._frozen)}
+        self._inputs = [owner[node] for node in buffers]
+        replaced = set(self._written)
+        held = [i for i, node in enumerate(nodes) if node.op is _BUFFER and owner[node] not in replaced]
+        self.program = program._replace(held=frozenset(held))
+
+        place = {node: i for i, node in enumerate(node for node in nodes if node.op is Op.SCALAR)}
+        self.scalars: Sequence[Number] = tuple(node.payload for node in place)
+        self._sources: list[tuple[Callable[[], Sequence[Number]], list[int | None]]] = [
+            (source, [place.get(node) for node in made]) for source, made in recorder.sources
+        ]
+        for cell, node in recorder.inputs.items():
+            cell.node = node
+        self._executable = device._backend.executable(self.program)
+        self._overwritten = [self._inputs[position] for position in self._executable.overwrites]
+
+    @property
+    def is_stale(self) -> bool:
+        return self._rebinds != Cell.rebinds
+
+    def bind(self, arguments: Sequence[Tensor]) -> list[Cell] | None:
+        """The cells for a replay, or None if the recording does not hold now."""
+        if self._rebinds != Cell.rebinds or [read() for read in self._guards] != self._guarded:
+            return None
+        if any(arguments[i]._cell is not cell() or arguments[i]._views != views for i, cell, views in self._pinned):
+            return None
+        cells: list[Any] = [tensor._cell for tensor in arguments]
+        for reference, had_grad, closed in self._grads_read:
+            tensor = reference()
+            cell = None if tensor is None else grad_cell(tensor)
+            if tensor is None or (cell is not None) != had_grad or (closed is not None and cell is not closed()):
+                return None
+            cells += [cell] if had_grad and closed is None else []
+        cells += [reference() for reference in self._closed]
+        distinct = set(cells)
+        if None in distinct or any(reference() is None for reference, _ in self._grads_written):
+            return None
+        if len(distinct) < len(cells):
+            # Aliases that the recording did not know of are harmless only if nothing is written to them.
+            others = [cell for i, cell in enumerate(cells) if i not in self._only_read]
+            if any(others.count(cells[i]) > 1 for i in self._written):
+                return None
+        return cells
+
+    def next_scalars(self) -> Sequence[Number]:
+        if not self._sources:
+            return self.scalars
+        scalars = list(self.scalars)
+        for source, places in self._sources:
+            for place, value in zip(places, source(), strict=True):
+                if place is not None:
+                    scalars[place] = value
+        return scalars
+
+    def run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
+        device = self._device
+        for i, tensor in enumerate(arguments):
+            if tensor._views or i in self._only_read:
+                cells[i] = Cell(tensor._node(), tensor.device)
+        nodes = [cell.node for cell in cells]
+        if any([node.op is not _BUFFER for node in nodes]):
+            compute(nodes, device)
+            nodes = [unshaped(node) for node in nodes]
+        buffers = [node.payload for node in (*nodes, *self._frozen)]
+        del nodes
+        for i in self._overwritten:
+            if _references(cells[i]) > _ALONE or cells[i].node.op is not _BUFFER:
+                cells[i].node = copied(cells[i])  # something else still needs the old value
+                buffers[i] = cells[i].node.payload
+        # The old gradients go first, so that their memory can hold the new ones.
+        graded = [(reference(), is_set) for reference, is_set in self._grads_written]
+        if not self._grads_read:
+            for tensor, _ in graded:
+                tensor._grad = None  # type: ignore[union-attr]
+        computed = self._executable.run([buffers[i] for i in self._inputs], scalars, self._outputs)
+        results = iter(
+            [Node(_BUFFER, (), None, *form, buffer) for form, buffer in zip(self._results, computed, strict=False)]
+        )
+        outputs = [Tensor._wrap(next(results), device) for _ in self._outputs]
+        for tensor, is_set in graded:
+            tensor._grad = Tensor._wrap(next(results), device) if is_set else None  # type: ignore[union-attr]
+        for i, node in zip(self._written, results, strict=True):
+            cells[i].node = node
+            if i < len(arguments) and arguments[i]._views:
+                with no_grad():
+                    arguments[i].detach().copy_(Tensor._wrap(node, device))
+        return outputs
