@@ -133,7 +133,8 @@ def _threefry(counter: Array, key0: Array, key1: Array) -> Array:
 
 
 def _check(low: int, high: int, index: Array) -> Array:
-    if int(index.min()) < low or int(index.max()) >= high:
+    least, greatest = (index.item(),) * 2 if index.size == 1 else (int(index.min()), int(index.max()))
+    if least < low or greatest >= high:
         wide = np.ravel(index).astype(np.int64)
         raise index_error(int(wide[(wide < low) | (wide >= high)][0]), high)
     return index

@@ -104,6 +104,17 @@ def difference(statements, side, reference):
     return next(filter(None, found), None)
 
 
+def _without(statements, number):
+    """The program less one statement, and less the mentions of its result that compute nothing from it."""
+    name, shorter = statements[number].split(" = ")[0], []
+    for line in statements[:number] + statements[number + 1 :]:
+        if line.startswith("realize("):
+            shorter.append(f"realize({', '.join(each for each in line[8:-1].split(', ') if each != name)})")
+        elif line != f"del {name}":
+            shorter.append(line)
+    return shorter
+
+
 def shrink(statements, found, side, reference):
     """Leaves out statements, the last first, for as long as the same kind of difference remains."""
     statements, deadline = statements[: found.statement + 1], time.monotonic() + SHRINK_SECONDS
@@ -113,8 +124,7 @@ def shrink(statements, found, side, reference):
         for number in reversed(range(length - 1)):
             if number >= len(statements) - 1 or time.monotonic() > deadline:
                 continue
-            name = statements[number].split(" = ")[0]
-            shorter = [line for i, line in enumerate(statements) if i != number and line != f"del {name}"]
+            shorter = _without(statements, number)
             with contextlib.suppress(ReferenceFailedError):
                 still = difference(shorter, side, reference)
                 if still and still.kind == found.kind:
@@ -125,7 +135,9 @@ def shrink(statements, found, side, reference):
 def script(statements, found, side):
     """A script that shows the difference, and needs nothing from the tests."""
     body = "\n".join(statements)
-    helpers = [inspect.getsource(helper).replace("(lib, ", "(") for helper in (data, index) if helper.__name__ in body]
+    helpers = [
+        inspect.getsource(helper).replace("(lib, ", "(", 1) for helper in (data, index) if helper.__name__ in body
+    ]
     return "\n".join(
         [
             "import numpy as np",

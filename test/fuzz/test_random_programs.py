@@ -15,9 +15,20 @@ from fuzz.statements import generate
 from lazygrad.backends import wgpu
 
 NUMPY = Side(lg, "numpy", "'numpy'")
-VARIANTS = {"default": {}, "browser": {"limits": "browser"}, "checked": {"trusted": False}}
-# The software GPU spends about a second compiling each program, so each variant gets a few of its own.
-QUICK_SEEDS = {"torch": range(300), "default": range(24), "browser": range(24, 40), "checked": range(40, 48)}
+VARIANTS = {
+    "default": {},
+    "browser": {"limits": "browser"},
+    "checked": {"trusted": False},
+    "hardware": {"unroll": True, "units": 128},  # the kernel shapes of a large GPU, on whatever adapter there is
+}
+# The software GPU spends about half a second compiling each program, so each variant gets a few of its own.
+QUICK_SEEDS = {
+    "torch": range(300),
+    "default": range(40),
+    "browser": range(40, 65),
+    "checked": range(65, 75),
+    "hardware": range(75, 85),
+}
 
 
 def pytest_generate_tests(metafunc):
