@@ -21,6 +21,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -41,19 +42,25 @@ def say(message: object) -> None:
     tqdm.write(str(message), file=sys.stderr)
 
 
+def device_name() -> str:
+    device = lg.get_default_device()
+    adapters = [] if device.type == "numpy" else [info for info in lg.devices() if device == info.device]
+    return f"{device} ({adapters[0].name})" if adapters else str(device)
+
+
 # Using a model
 
 
 def load(args: argparse.Namespace) -> tuple[GPT2, Tokenizer]:
-    device = lg.get_default_device()
+    device = device_name()
     model = GPT2.from_pretrained(args.model, dtype=getattr(lg, args.dtype))
     tokenizer = Tokenizer.from_pretrained(args.tokenizer or args.model)
     model.config = replace(model.config, tokenizer_size=len(tokenizer))
-    say(f"{args.model}: {describe(model)} in {args.dtype} on {device}")
+    say(f"{args.model}: {size_of(model)} in {args.dtype} on {device}")
     return model, tokenizer
 
 
-def describe(model: GPT2) -> str:
+def size_of(model: GPT2) -> str:
     return f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f}M parameters"
 
 
@@ -159,6 +166,9 @@ class Settings:
             if not isinstance(value, str) and not least <= value < math.inf:
                 raise ValueError(f"{flag(each.name)} must be {least} or more, not {value}")
 
+    def due(self, every: int, step: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
+
     def learning_rate(self, step: int) -> float:
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
@@ -259,13 +269,64 @@ def claim_folder(args: argparse.Namespace) -> RunFolder:
         raise FileExistsError(f"{error}: choose another --out, or use --resume {args.out} or --overwrite") from None
 
 
-def sample(model: GPT2, tokenizer: Tokenizer, settings: Settings) -> str:
-    with warnings.catch_warnings(action="ignore"):  # that the window slides
-        tokens = model.stream(encode_prompt(tokenizer, ""), settings.sample_tokens, temperature=0.8, seed=settings.seed)
-        return tokenizer.decode(tokens)
+class Trainer:
+    """A model and its optimizer, on one rank."""
+
+    def __init__(self, model: GPT2, settings: Settings, world: World, saved: dict[str, Any] | None) -> None:
+        self.model, self.settings, self.world = model, settings, world
+        world.broadcast_weights(model)
+        self.parameters = list(model.parameters())
+        matrices, vectors = ([p for p in self.parameters if p.ndim == ndim] for ndim in (2, 1))
+        self.optimizer = AdamW([{"params": matrices}, {"params": vectors}])
+        if saved:
+            self.optimizer.load_state_dict(saved)
+        for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
+            group.update(betas=(0.9, settings.beta2), weight_decay=decay)
+        self.backward, self.update = lg.jit(self._backward), lg.jit(self._update)
+
+    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        loss = F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten()) / self.settings.accumulate
+        loss.backward()
+        return loss.detach()
+
+    def _update(self) -> Tensor:
+        norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip or 1e30)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def start_step(self, step: int, data: TokenData) -> tuple[list[Tensor], Tensor]:
+        """Queue a step, and give the parts of its loss and its gradient's norm, unread.
+
+        Its data and its dropout follow from the seed and its number, so a resumed run repeats them.
+        """
+        settings, rank, ranks = self.settings, self.world.rank, self.world.size
+        lg.manual_seed(settings.seed * 2**40 + step * ranks + rank)
+        rows = settings.batch_size * settings.accumulate * ranks
+        inputs, targets = data.sample(rows, settings.context, (settings.seed, step))
+        losses = []
+        for first in range(rank * settings.batch_size, rows, ranks * settings.batch_size):
+            mine = slice(first, first + settings.batch_size)
+            losses.append(self.backward(lg.tensor(inputs[mine]), lg.tensor(targets[mine])))
+        self.world.average_gradients(self.parameters)
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.learning_rate(step)
+        return losses, self.update()
+
+    def validate(self, data: TokenData, limit: int) -> float:
+        batches = data.batches(self.settings.batch_size, self.settings.context, limit)
+        mine = itertools.islice(batches, self.world.rank, None, self.world.size)
+        total, count = self.world.sum(evaluate(self.model, mine))
+        return total / count
+
+    def sample(self, tokenizer: Tokenizer) -> str:
+        start, count = encode_prompt(tokenizer, ""), self.settings.sample_tokens
+        with warnings.catch_warnings(action="ignore"):  # that the window slides
+            return tokenizer.decode(self.model.stream(start, count, temperature=0.8, seed=self.settings.seed))
 
 
-def catch_interrupts() -> list[int]:
+@contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
     """A list that Ctrl-C or SIGTERM adds to, so that the step can finish. A second Ctrl-C stops at once."""
     caught: list[int] = []
 
@@ -273,9 +334,19 @@ def catch_interrupts() -> list[int]:
         caught.append(number)
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    signal.signal(signal.SIGINT, note)
-    signal.signal(signal.SIGTERM, note)
-    return caught
+    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def require_finite(values: dict[str, float], step: int, saved_step: int) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            kept = f"the checkpoint of step {saved_step} is kept" if saved_step else "there is no checkpoint yet"
+            raise FloatingPointError(f"{name} is {value} at step {step}, so training stopped and {kept}; lower --lr")
 
 
 def train(args: argparse.Namespace) -> int:
@@ -298,110 +369,65 @@ def train_on(world: World, args: argparse.Namespace) -> int:
     settings = replace(settings, context=args.context or min(settings.context, model.config.n_positions))
     if settings.context > model.config.n_positions:
         raise ValueError(f"--context {settings.context} is more than the model's {model.config.n_positions}")
-    world.broadcast_weights(model)
-    parameters = list(model.parameters())
-    optimizer = AdamW([{"params": [p for p in parameters if (p.ndim > 1) == matrices]} for matrices in (True, False)])
-    if saved:
-        optimizer.load_state_dict(saved.pop("optimizer"))
-    for group, decay in zip(optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
-        group.update(betas=(0.9, settings.beta2), weight_decay=decay)
-
-    @lg.jit
-    def backward(inputs: Tensor, targets: Tensor) -> Tensor:
-        loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()) / settings.accumulate
-        loss.backward()
-        return loss.detach()
-
-    @lg.jit
-    def update() -> Tensor:
-        norm = nn.utils.clip_grad_norm_(parameters, settings.clip or sys.float_info.max)
-        optimizer.step()
-        optimizer.zero_grad()
-        return norm
-
-    def take_step(step: int) -> tuple[int, list[Tensor], Tensor]:
-        """Start a step. Its data and its dropout follow from the seed and its number, so there is no state to save."""
-        lg.manual_seed((settings.seed * 1_000_003 + step * world.size + world.rank) % 2**63)
-        rows = settings.batch_size * settings.accumulate * world.size
-        inputs, targets = train_data.sample(rows, settings.context, (settings.seed, step))
-        losses = []
-        for first in range(world.rank * settings.batch_size, rows, world.size * settings.batch_size):
-            mine = slice(first, first + settings.batch_size)
-            losses.append(backward(lg.tensor(inputs[mine]), lg.tensor(targets[mine])))
-        world.average_gradients(parameters)
-        for group in optimizer.param_groups:
-            group["lr"] = settings.learning_rate(step)
-        return step, losses, update()
-
-    def require_finite(what: str, value: float, step: int) -> None:
-        if not math.isfinite(value):
-            kept = f"the checkpoint of step {saved_step} is kept" if saved_step else "there is no checkpoint yet"
-            raise FloatingPointError(f"{what} is {value} at step {step}, so training stopped and {kept}; lower --lr")
-
-    def finish_step(step: int, losses: list[Tensor], norm: Tensor) -> None:
-        loss = world.sum([sum(part.item() for part in losses)])[0] / world.size
-        require_finite("the loss", loss, step)
-        require_finite("the gradient's norm", grad_norm := norm.item(), step)
-        if run:
-            run.log(step, loss=loss, lr=settings.learning_rate(step), grad_norm=grad_norm, seconds=elapsed())
-        rate = (bar.n + 1 - first_step) * step_tokens / max(bar.format_dict["elapsed"], 1e-9)
-        bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s", refresh=False)
-        bar.update()
-
-    def validate(limit: int) -> float:
-        batches = val_data.batches(settings.batch_size, settings.context, limit)
-        total, count = world.sum(evaluate(model, itertools.islice(batches, world.rank, None, world.size)))
-        require_finite("the validation loss", total, step)
-        return total / count
-
-    def due(every: int) -> bool:
-        return step == settings.steps or (every > 0 and step % every == 0)
-
-    def elapsed() -> float:
-        return round(float(saved.get("seconds", 0) + time.perf_counter() - started), 3)
-
-    # Data that is too short must fail before a folder is claimed. Only rank 0 has a folder, and only it speaks.
+    # Data that is too short should fail before a folder is claimed.
     train_data.sample(1, settings.context, 0)
     next(val_data.batches(1, settings.context))
-    run = None if world.rank else RunFolder(args.resume) if saved else claim_folder(args)
-    step_tokens = settings.batch_size * settings.accumulate * world.size * settings.context
-    if run:
+    trainer = Trainer(model, settings, world, saved.pop("optimizer", None))
+
+    run = None  # only rank 0 writes and speaks
+    if world.rank == 0:
+        run = RunFolder(args.resume) if saved else claim_folder(args)
         run.rewind(step)
-        where = f"{world.size} ranks of {lg.get_default_device()}" if world.size > 1 else lg.get_default_device()
-        say(f"Training {describe(model)} on {len(train_data):,} tokens on {where}, into {run.path}")
+        ranks = f"{world.size} ranks of " if world.size > 1 else ""
+        say(f"Training {size_of(model)} on {len(train_data):,} tokens on {ranks}{device_name()}, into {run.path}")
         if step >= settings.steps:
             say(f"The run is already at step {step}. To go further, give --steps.")
 
-    first_step = saved_step = step
-    started, interrupts, stopping, unread = time.perf_counter(), catch_interrupts(), False, []
-    with tqdm(total=max(step, settings.steps), initial=step, unit="step", disable=not run, mininterval=0.5) as bar:
+    step_tokens = settings.batch_size * settings.accumulate * world.size * settings.context
+    began = time.perf_counter() - saved.get("seconds", 0)
+    saved_step, stopping, unread = step, False, {}
+    bar = tqdm(total=max(step, settings.steps), initial=step, unit="step", disable=not run, mininterval=0.5)
+    with bar, deferred_interrupts() as interrupts:
         while step < settings.steps and not stopping:
             step += 1
-            unread.append(take_step(step))
+            unread[step] = trainer.start_step(step, train_data)
             stopping = world.sum([len(interrupts)])[0] > 0
-            validating, saving = due(settings.eval_every), due(settings.save_every) or stopping
-            # A step is read only once the next is under way, so that the device never waits for the host.
-            while len(unread) > (0 if validating or saving else 1):
-                finish_step(*unread.pop(0))
-            if validating or saving:
-                val_loss = validate(settings.eval_batches if validating else 1)  # or just that the weights are sound
+            validating = settings.due(settings.eval_every, step)
+            saving = settings.due(settings.save_every, step) or stopping
+
+            # Read a step only once the next is under way, so that the device never waits for the host.
+            for done in list(unread)[: None if validating or saving else -1]:
+                losses, norm = unread.pop(done)
+                loss = world.sum([sum(part.item() for part in losses)])[0] / world.size
+                metrics = {"loss": loss, "grad_norm": norm.item(), "lr": settings.learning_rate(done)}
+                require_finite(metrics, done, saved_step)
+                if run:
+                    run.log(done, **metrics, seconds=round(time.perf_counter() - began, 3))
+                    rate = (bar.format_dict["rate"] or 0) * step_tokens
+                    bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s", refresh=False)
+                    bar.update()
+
+            if validating or saving:  # for a save alone, one batch shows that the newest weights are sound
+                val_loss = trainer.validate(val_data, settings.eval_batches if validating else 1)
+                require_finite({"val_loss": val_loss}, step, saved_step)
+            seconds = round(time.perf_counter() - began, 3)
             if run and validating:
-                run.log(step, val_loss=val_loss, seconds=elapsed())
+                run.log(step, val_loss=val_loss, seconds=seconds)
                 say(f"step {step}: validation loss {val_loss:.4f}" + (", the best so far" if val_loss < best else ""))
                 if val_loss < best:
                     best = val_loss
                     run.save_best(model, tokenizer)
             if run and saving:
-                state = {"step": step, "best": best, "seconds": elapsed(), "settings": asdict(settings), **corpus}
-                run.save(model, tokenizer, state | {"optimizer": optimizer.state_dict()})
+                state = {"step": step, "best": best, "seconds": seconds, "settings": asdict(settings), **corpus}
+                run.save(model, tokenizer, state | {"optimizer": trainer.optimizer.state_dict()})
             saved_step = step if saving else saved_step
-            if run and due(settings.sample_every) and settings.sample_tokens and step < settings.steps:
-                say(sample(model, tokenizer, settings))
+            if run and settings.due(settings.sample_every, step) and step < settings.steps:
+                say(trainer.sample(tokenizer))
 
     if run and stopping:
         say(f"Stopped and saved at step {step}. Go on with: train --resume {run.path}")
     elif run:
-        print(sample(model, tokenizer, settings), flush=True)
+        print(trainer.sample(tokenizer), flush=True)
         say(f"The last model is in {run.path}, and the best (validation loss {best:.4f}) in {run.best_path}")
     if run:
         run.plot()

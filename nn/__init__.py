@@ -16,7 +16,8 @@ from lazygrad.nn.module import Module
 from lazygrad.nn.parameter import Parameter
 
 if TYPE_CHECKING:
-    from lazygrad.nn import distributed, models
+    from lazygrad.nn import distributed as distributed
+    from lazygrad.nn import models as models
 
 __all__ = [
     "GELU",

@@ -58,8 +58,8 @@ class Module:
         elif name in vars(self).get("_buffers", ()):
             self._register("_buffers", name, _expect(value, Tensor, "buffer", name))
         else:
-            old = vars(self).get(name)
-            if isinstance(old, Tensor) and old is not value:
+            old = vars(self).get(name, value)
+            if old is not value and (isinstance(old, Tensor) or isinstance(value, Tensor)):
                 hooks.note_rebind()
             super().__setattr__(name, value)
 
@@ -317,6 +317,10 @@ class Module:
     def cpu(self) -> Self:
         """Move to the numpy backend."""
         return self.to("cpu")
+
+    def cuda(self, device: int | None = None) -> Self:
+        """Move to a "cuda" device."""
+        return self.to(lg.device("cuda", device))
 
     def half(self) -> Self:
         """Cast the floating-point tensors to float16."""

@@ -25,12 +25,15 @@ from lazygrad.nn.models.sampling import Method, Sampler, assign
 if TYPE_CHECKING:
     from lazygrad.nn.models.gpt2 import GPT2
 
-IDLE_DECODERS = 4  # kept for each model between calls
+# What a model keeps between calls: its latest decoder, and earlier ones within these limits.
+IDLE_DECODERS = 4
+IDLE_BYTES = 512 << 20
 
 
 class Spec(NamedTuple):
     """What a decoder is built for."""
 
+    layers: int
     batch: int
     capacity: int
     ragged: bool  # whether the prompts differ in length
@@ -115,6 +118,7 @@ class Decoder:
         self.spec = spec
         self._cache = _Cache(model, spec)
         self.sampler = self._cache.sampler
+        self.nbytes = 2 * sum(keys.nbytes for keys in self._cache.keys)
         self.advance: Callable[[Tensor], Tensor] = lg.jit(self._cache.advance)
         self._readers: dict[int, Callable[[Tensor], Tensor]] = {}  # by padded length
 
@@ -146,6 +150,8 @@ def borrow_decoder(model: GPT2, spec: Spec) -> Iterator[Decoder]:
         found = next((each for each in idle if each.spec == spec), None)
         if found is not None:
             idle.remove(found)
+        while len(idle) >= IDLE_DECODERS or sum(each.nbytes for each in idle) > IDLE_BYTES:
+            del idle[0]
     decoder = found or Decoder(model, spec)
     try:
         yield decoder

@@ -95,7 +95,8 @@ def _continue(model: GPT2, texts: list[list[int]], count: int, options: Options)
     stride = options.window_stride or max(context // 4, 1)
     method = Method.of(options, config.tokenizer_size or config.vocab_size)
     capacity = bucket(max(map(len, texts)) + count - 1, 256, context)
-    spec = Spec(len(texts), capacity, len(set(map(len, texts))) > 1, method, weight.device, weight.dtype)
+    ragged = len(set(map(len, texts))) > 1
+    spec = Spec(len(model.h), len(texts), capacity, ragged, method, weight.device, weight.dtype)
     seed = options.seed
     if seed is None:
         seed = 0 if method.greedy else int(lg.randint(0, 2**31 - 1, (), device="numpy").item())

@@ -84,7 +84,7 @@ class Source:
         try:
             error = outcome.get(timeout=DEADLINE_SECONDS)
         except queue.Empty:
-            error = self._unreachable(f"no answer in {DEADLINE_SECONDS} seconds")
+            error = self._unreachable(f"cannot be reached (no answer in {DEADLINE_SECONDS} seconds)")
         if error is not None:
             raise error
         self._reached = True
@@ -99,20 +99,19 @@ class Source:
             raise FileNotFoundError(
                 f"{self.name!r} is neither a folder nor a model that you can read on the Hugging Face hub"
             ) from None
-        except errors.LocalEntryNotFoundError as error:
-            raise self._unreachable(error.__cause__ or error) from None
-        except errors.EntryNotFoundError:
-            return None
         except Exception as error:
             if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                 raise  # the disk, not the network
-            raise self._unreachable(error) from None
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+            # Go by the status, since a mirror may lack the header from which huggingface_hub tells errors apart.
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status == 404:
+                return None
+            why = str(cause).strip().partition("\n")[0] or type(cause).__name__
+            raise self._unreachable(f"refused with HTTP {status}" if status else f"cannot be reached ({why})") from None
 
-    def _unreachable(self, cause: object) -> ConnectionError:
-        why = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        return ConnectionError(
-            f"{self.name!r} is not a folder, is not cached, and the Hugging Face hub cannot be reached ({why})"
-        )
+    def _unreachable(self, what: str) -> ConnectionError:
+        return ConnectionError(f"{self.name!r} is not a folder, is not cached, and the Hugging Face hub {what}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

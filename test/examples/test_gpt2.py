@@ -152,7 +152,8 @@ class FakeHub(BaseHTTPRequestHandler):
         known = self.path.startswith("/some/model/resolve/")
         self.body = file.read_bytes() if known and file.is_file() else b""
         self.send_response(200 if self.body else 404)
-        self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
+        if not known:  # a missing file gets a bare 404, as from a mirror
+            self.send_header("X-Error-Code", "RepoNotFound")
         self.send_header("X-Repo-Commit", "0" * 40)
         self.send_header("ETag", f'"{file.stem}"')
         self.send_header("Content-Length", str(len(self.body)))
