@@ -15,7 +15,7 @@ FOLDERS = {
     "examples": "lazygrad.examples",
 }
 BELOW_TENSOR = ("lazygrad.graph", "lazygrad.runtime", "lazygrad.schedule", "lazygrad.kernels")
-ABOVE_TENSOR = ("lazygrad.runtime.jit", "lazygrad.runtime.explain")
+ABOVE_TENSOR = tuple(f"lazygrad.runtime.{name}" for name in ("jit", "recorder", "recording", "explain"))
 FRONT_DOOR = ("lazygrad", "lazygrad.__main__", "lazygrad.optim")
 HOOKS = "lazygrad.hooks"
 

@@ -90,6 +90,18 @@ def test_an_unshared_slice_update_is_in_place():
     assert np.shares_memory(x.payload.array, memory)
 
 
+def test_a_failed_check_undoes_earlier_writes():
+    x = ones(4)
+    buffer = x.payload
+    x = build.update(x, plus_one(ones(1)), [Span(0, 0, 1)])
+    x = build.scatter(x, build.iota(2), ones(2), 0, "add")
+    x = build.gather(x, build.check(build.iota(5), 0, 4), 0)
+    assert NUMPY._backend.executable(linearize([x])[0]).overwrites == (0,)
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        get(x)
+    assert buffer.array.tolist() == [1, 1, 1, 1]
+
+
 def test_a_held_buffer_is_not_overwritten():
     x = ones(4)
     y = build.update(x, plus_one(ones(1)), [Span(0, 0, 1)])

@@ -144,15 +144,10 @@ def test_convolution_as_a_product_of_windows():
     np.testing.assert_allclose(result, np.einsum("nchwij,ocij->nohw", windows, kernel), atol=1e-5)
 
 
-def test_a_failed_check_changes_no_input():
-    cache = put([1, 2, 3, 4])
-    before = cache.payload
-    cache = build.update(cache, put([9]), [Span(0, 0, 1)])
-    index = build.check(build.binary(Op.ADD, ints([3]), ints([4])), 0, 4)
-    cache = build.scatter(cache, index, put([8]), 0, "set")
-    with pytest.raises(IndexError, match="index 7 is out of range"):
-        get(cache)
-    equal(get_default_device()._backend.download(before, 4, dtypes.float32), [1, 2, 3, 4])
+def test_a_failed_check_raises_when_its_result_is_read():
+    index = build.check(build.binary(Op.ADD, ints([1, 3]), ints([1, 4])), 0, 4)
+    with pytest.raises(IndexError, match="index 7 is out of range for a dimension of size 4"):
+        get(build.gather(put([1, 2, 3, 4]), index, 0))
 
 
 def test_a_held_reader_keeps_the_old_value():
