@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from lazygrad.frontend.attention import scaled_dot_product_attention
 from lazygrad.frontend.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
-from lazygrad.frontend.engine import realize_step
+from lazygrad.frontend.engine import realize_step, realize_with_step
 from lazygrad.frontend.gathering import embedding, one_hot
 from lazygrad.frontend.joining import pad
 from lazygrad.frontend.products import contract, linear
@@ -21,7 +21,7 @@ from lazygrad.runtime.devices import Device, resolve
 
 __all__ = [
     "Fixed", "class_indices", "class_loss", "contract", "dropout", "embedding", "fresh_scalars", "gelu", "guard",
-    "linear", "normalize", "note_rebind", "one_hot", "pad", "pick_class", "realize_step",
+    "linear", "normalize", "note_rebind", "one_hot", "pad", "pick_class", "realize_step", "realize_with_step",
     "scaled_dot_product_attention", "silu", "sliced", "storage_key", "wide", "windows",
 ]  # fmt: skip
 

@@ -39,7 +39,7 @@ def _apply(op: Op, a: Operand, b: Operand, dtype: DType, device: Device) -> Tens
         return wrap(build.binary(op, node_as(a, dtype), node_as(b, dtype)), device)
     if dtype is dtypes.bool_:
         if op not in _ON_BOOLS:
-            raise NotImplementedError(f"{op.name.lower()}: not defined on bool tensors: use ^ or ~, or cast them")
+            raise NotImplementedError(f"{op.name.lower()}: not defined on bool tensors: cast them")
         op = _ON_BOOLS[op]
     elif not (isinstance(a, Tensor) and isinstance(b, Tensor) and a._dtype is b._dtype):
         # A number or a 0-d tensor keeps its range and precision: only the result is narrowed.
@@ -65,6 +65,8 @@ def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
 def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
     """`input - alpha * other`."""
     a, b, dtype, device = pair("sub", input, other)
+    if (isinstance(a, Tensor) and a._dtype is dtypes.bool_) or (isinstance(b, Tensor) and b._dtype is dtypes.bool_):
+        raise RuntimeError("sub: not defined on bool tensors: use ~ to invert a mask, or cast it")
     if type(alpha) is not int or alpha != 1:
         b = _scaled("sub", b, alpha, dtype)
     return record(_apply(Op.SUB, a, b, dtype, device), (a, unchanged), (b, Tensor.neg))
@@ -215,7 +217,7 @@ def atan2(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _over_squared_length(a: Operand, b: Operand) -> Tensor:
-    squared = add(a * a, b * b)
+    squared = add(mul(a, ONE) ** 2, mul(b, ONE) ** 2)  # as floats, since one may be an integer
     return a / where(squared == ZERO, ONE, squared)
 
 

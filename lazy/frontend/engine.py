@@ -29,6 +29,12 @@ class _Losses(threading.local):
 _losses = _Losses()
 
 
+def realize_with_step(tensor: Tensor) -> None:
+    """Have the next `realize_step` compute this too, as running statistics need: nothing else reads them."""
+    if watching.watcher is None:
+        _losses.cells.add(tensor._cell)
+
+
 def realize_step(tensors: Iterable[Tensor]) -> None:
     """Compute `tensors` in one plan with the losses that `backward` has been called on since the last time."""
     cells = [tensor._cell for tensor in tensors]

@@ -259,7 +259,8 @@ def deep_copy(self: Tensor, memo: dict[int, Any]) -> Tensor:
         memo.setdefault(id(memo), []).append(cell)
     data = self.detach()
     data._cell = memo[id(cell)]
-    result = memo[id(self)] = _rebuild(type(self), data, self.requires_grad)
+    result = _rebuild(type(self), data, self.requires_grad)
+    memo[id(self)] = result
     result.grad = copy.deepcopy(self.grad, memo)
     result.__dict__.update(copy.deepcopy(self.__dict__, memo))
     return result

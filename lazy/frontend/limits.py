@@ -14,7 +14,7 @@ class finfo:
     def __init__(self, type: DType = dtypes.float32) -> None:
         if not isinstance(type, DType) or not type.is_floating_point:
             raise TypeError(f"finfo: needs a floating point dtype, not {type}")
-        info = ml_dtypes.finfo(type.storage)
+        info = ml_dtypes.finfo(type.storage)  # type: ignore[no-untyped-call]
         self.dtype, self.bits = type.name, type.itemsize * 8
         self.eps, self.resolution = float(info.eps), float(info.resolution)
         self.min, self.max = float(info.min), float(info.max)

@@ -139,6 +139,8 @@ def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def _position(kind: ReduceKind, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    if input._dtype is dtypes.bool_:
+        raise RuntimeError(f"{kind}: not defined on bool tensors: cast them with int()")
     axes = axes_of(kind, None if dim is None else axis_of(kind, dim, len(input._shape)), len(input._shape))
     _need_elements(kind, input, dim, axes)
     return reduced(kind, input, axes, keepdim, dtypes.int64)
@@ -157,7 +159,7 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 
 
 def _chosen(kind: ReduceKind, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    indices = _position("argmax" if kind == "max" else "argmin", input, dim, keepdim)
+    indices = _position("argmax" if kind == "max" else "argmin", wide(input.detach()), dim, keepdim)
     axes = axes_of(kind, dim, len(input._shape))
     values = reduced(kind, input, axes, keepdim, input._dtype)
     return ValuesAndIndices(record(values, (input, _chosen_gradient, indices, input._shape, axes)), indices)

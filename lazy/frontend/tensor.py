@@ -261,6 +261,8 @@ class Tensor(Methods):
             raise RuntimeError("requires_grad can be changed only on leaf tensors: use detach()")
         if not self._dtype.is_floating_point:
             raise RuntimeError(f"only floating point tensors can require gradients, not {self._dtype.name}")
+        if self._cell.recorded:
+            Cell.rebinds += 1  # what `jit` recorded computes other gradients
         self._step = Leaf(self) if value else None
         self._base = self._seen = None
 

@@ -93,6 +93,7 @@ def batch_norm(
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         if running is not None and batch is not None and count:
             running.detach().copy_(wide(running.detach()) * (1 - momentum) + batch.view(channels) * momentum)
+            hooks.realize_with_step(running)
     return result
 
 

@@ -1,0 +1,65 @@
+"""Attention against PyTorch, and its own extension: a key length that is data."""
+
+import math
+
+import numpy as np
+import pytest
+
+import lazygrad as lg
+from lazygrad.nn.functional import scaled_dot_product_attention as attend
+from support.against_torch import check, table
+
+ARGUMENTS = table("""
+q, k, val    q, k, val, is_causal=True    k, q, q, is_causal=True, scale=0.2    q, k, val, m    q, k, val, a.detach()
+q, k, val, c[:, None]    q, k, val, m & m[:, :1]    q, k[:, :2], val[:, :2], is_causal=True, enable_gqa=True
+q, k[:, :1], val[:, :2], enable_gqa=True    q, k[:1, :1], val[0]    q[0, 0], k[0, 0], val[0, 0], m    q[0], k[0], val[0]
+q.view(2, 2, 2, 3, 8), k.view(2, 2, 2, 5, 8), val.view(2, 2, 2, 5, 4), c.detach()[:, None, None] > 0
+q[:, :, :1], k, val    q[:, :, :0], k, val    q, k[:, :, :0], val[:, :, :0]    half, half, half
+""")
+
+
+@pytest.mark.parametrize("arguments", ARGUMENTS)
+def test_as_pytorch(torch, device, arguments):
+    assert check(torch, f"F.scaled_dot_product_attention({arguments})")
+
+
+def test_second_derivatives(torch, device):
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert check(torch, "F.scaled_dot_product_attention(k, k, val, is_causal=True)", order=2)
+
+
+def operands():
+    rng = np.random.default_rng(0)
+    return [lg.tensor(rng.standard_normal((1, 2, n, 8), np.float32), requires_grad=True) for n in (2, 6, 6)]
+
+
+def with_gradients(result, inputs):
+    return [x.numpy() for x in (result, *lg.autograd.grad(result.square().sum(), inputs))]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("as_length", [int, lg.tensor])
+def test_keys_past_the_length_are_ignored(device, causal, as_length):
+    q, k, v = inputs = operands()
+    mask = lg.tensor([True, False, True, True, True, True])
+    expected = attend(q, k[:, :, :4], v[:, :, :4], mask[:4] & lg.ones(2, 4).tril(2 if causal else 4).bool())
+    k.data[:, :, 4:] = v.data[:, :, 4:] = math.nan
+    found = attend(q, k, v, mask, is_causal=causal, key_length=as_length(4))
+    for ours, right in zip(with_gradients(found, inputs), with_gradients(expected, inputs), strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("as_length", [int, lg.tensor])
+def test_a_length_past_the_keys_raises(device, as_length):
+    with pytest.raises(IndexError, match="key_length"):
+        attend(*operands(), key_length=as_length(7))
+
+
+def test_dropout_is_that_of_the_weights(device):
+    q, k, v = inputs = operands()
+    lg.manual_seed(0)
+    found = attend(q, k, v, dropout_p=0.4)
+    lg.manual_seed(0)
+    expected = lg.nn.functional.dropout((q @ k.mT / math.sqrt(8)).softmax(-1), 0.4) @ v
+    for ours, right in zip(with_gradients(found, inputs), with_gradients(expected, inputs), strict=True):
+        np.testing.assert_allclose(ours, right, atol=1e-5)
