@@ -143,7 +143,7 @@ class Settings:
     context: int = setting(48, "tokens in a training window", 1)
     batch_size: int = setting(16, "windows in a micro-batch, on each rank", 1)
     accumulate: int = setting(1, "micro-batches in a step", 1)
-    steps: int = setting(800, "the step to stop after", 1)
+    steps: int = setting(1200, "the step to stop after", 1)
     lr: float = setting(4e-3, "peak learning rate")
     final_lr_ratio: float = setting(0.1, "the share of the peak at which the cosine ends")
     warmup_steps: int = setting(20, "steps of linear warm-up")
@@ -357,7 +357,7 @@ def train(args: argparse.Namespace) -> int:
 
 def train_on(world: World, args: argparse.Namespace) -> int:
     saved = RunFolder(args.resume).load_state() if args.resume else {}
-    settings, step, best = choose_settings(args, saved), saved.get("step", 0), saved.get("best", math.inf)
+    settings, step = choose_settings(args, saved), saved.get("step", 0)
     for name in ("data", "val_data"):
         vars(args)[name] = [os.path.abspath(path) for path in vars(args)[name] or saved.get(name, ())]
     tokenizer, train_data, val_data = load_data(args, settings)
@@ -413,12 +413,10 @@ def train_on(world: World, args: argparse.Namespace) -> int:
             seconds = round(time.perf_counter() - began, 3)
             if run and validating:
                 run.log(step, val_loss=val_loss, seconds=seconds)
-                say(f"step {step}: validation loss {val_loss:.4f}" + (", the best so far" if val_loss < best else ""))
-                if val_loss < best:
-                    best = val_loss
-                    run.save_best(model, tokenizer)
+                is_best = run.save_if_best(model, tokenizer, val_loss)
+                say(f"step {step}: validation loss {val_loss:.4f}" + (", the best so far" if is_best else ""))
             if run and saving:
-                state = {"step": step, "best": best, "seconds": seconds, "settings": asdict(settings), **corpus}
+                state = {"step": step, "seconds": seconds, "settings": asdict(settings), **corpus}
                 run.save(model, tokenizer, state | {"optimizer": trainer.optimizer.state_dict()})
             saved_step = step if saving else saved_step
             if run and settings.due(settings.sample_every, step) and step < settings.steps:
@@ -428,7 +426,7 @@ def train_on(world: World, args: argparse.Namespace) -> int:
         say(f"Stopped and saved at step {step}. Go on with: train --resume {run.path}")
     elif run:
         print(trainer.sample(tokenizer), flush=True)
-        say(f"The last model is in {run.path}, and the best (validation loss {best:.4f}) in {run.best_path}")
+        say(f"The last model is in {run.path}, and the best (validation loss {run.best_loss:.4f}) in {run.best_path}")
     if run:
         run.plot()
     return 130 if stopping else 0

@@ -2,7 +2,7 @@
 
     config.json, model.safetensors, tokenizer files    the newest checkpoint
     training-<digest>.safetensors                      its training state: {"version": 1, "state": ...}
-    best/                                              the model with the lowest validation loss
+    best/                                              the best model so far, with {"version": 1, "loss": ...}
     metrics.jsonl, loss.png
 
 A state is named after the digest of its weights. A save writes everything aside, moves the state in, and moves the
@@ -36,6 +36,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         self.best_path = self.path / _BEST
+        self._best_loss: float | None = None
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], *, overwrite: bool = False) -> Self:
@@ -54,23 +55,28 @@ class RunFolder:
 
     def save(self, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any]) -> None:
         """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores."""
-        _commit(self.path, model, tokenizer, state)
+        _commit(self.path, model, tokenizer, {"state": state})
 
-    def save_best(self, model: GPT2, tokenizer: Tokenizer) -> None:
-        """Replace the model in `best_path`."""
-        _commit(self.best_path, model, tokenizer, None)
+    def save_if_best(self, model: GPT2, tokenizer: Tokenizer, loss: float) -> bool:
+        """Replace the model in `best_path` if `loss` is below `best_loss`, and say whether it was."""
+        if not loss < self.best_loss:
+            return False
+        _commit(self.best_path, model, tokenizer, {"loss": loss})
+        self._best_loss = loss
+        return True
+
+    @property
+    def best_loss(self) -> float:
+        """The loss of the model in `best_path`, which may be newer than the checkpoint, or inf if there is none."""
+        if self._best_loss is None:
+            self._best_loss = float(_read(self.best_path).get("loss", math.inf))
+        return self._best_loss
 
     def load_state(self) -> dict[str, Any]:
         """The state that was saved with the weights now in the folder, with its tensors on the host."""
-        if not (self.path / WEIGHTS).is_file() or not any(self.path.glob(_STATES)):
+        state: dict[str, Any] | None = _read(self.path).get("state")
+        if state is None:
             raise FileNotFoundError(f"{self.path} holds no checkpoint with a training state to resume from")
-        file = self.path / _state_name(self.path / WEIGHTS)
-        if not file.is_file():
-            raise ValueError(f"{self.path / WEIGHTS} is damaged or was replaced: no training state belongs to it")
-        saved = lg.load(file, "numpy")
-        if saved["version"] > _VERSION:
-            raise ValueError(f"{file} has format version {saved['version']}, and needs a newer lazygrad")
-        state: dict[str, Any] = saved["state"]
         return state
 
     def log(self, step: int, **values: float | str) -> None:
@@ -114,16 +120,27 @@ def _state_name(weights: Path) -> str:
         return _STATES.replace("*", hashlib.file_digest(file, "sha256").hexdigest()[:16])
 
 
-def _commit(folder: Path, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any] | None) -> None:
+def _read(folder: Path) -> dict[str, Any]:
+    """What `_commit` stored with the weights in `folder`, or nothing if it never finished there."""
+    if not (folder / WEIGHTS).is_file() or not any(folder.glob(_STATES)):
+        return {}
+    file = folder / _state_name(folder / WEIGHTS)
+    if not file.is_file():
+        raise ValueError(f"{folder / WEIGHTS} is damaged or was replaced: no training state belongs to it")
+    saved: dict[str, Any] = lg.load(file, "numpy")
+    if saved["version"] > _VERSION:
+        raise ValueError(f"{file} has format version {saved['version']}, and needs a newer lazygrad")
+    return saved
+
+
+def _commit(folder: Path, model: GPT2, tokenizer: Tokenizer, content: dict[str, Any]) -> None:
     aside = folder / ".partial"
     shutil.rmtree(aside, ignore_errors=True)  # what a killed save left
     try:
         model.save_pretrained(aside)
         tokenizer.save_pretrained(aside)
-        state_name = None
-        if state is not None:
-            state_name = _state_name(aside / WEIGHTS)
-            lg.save({"version": _VERSION, "state": state}, aside / state_name)
+        state_name = _state_name(aside / WEIGHTS)
+        lg.save({"version": _VERSION, **content}, aside / state_name)
         for file in sorted(aside.iterdir(), key=lambda file: file.name == WEIGHTS):
             file.replace(folder / file.name)
             _sync(folder)

@@ -87,13 +87,25 @@ def test_a_full_disk_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path,
 def test_a_run_is_replaced_only_when_asked(tmp_path):
     run = RunFolder.create(tmp_path)
     save(run, 1)
-    run.save_best(small_gpt2(), TOKENIZER)
+    run.save_if_best(small_gpt2(), TOKENIZER, 2.0)
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError):
         RunFolder.create(tmp_path)
     assert whole_step(tmp_path) == 1
     RunFolder.create(tmp_path, overwrite=True)
     assert {path.name for path in tmp_path.rglob("*") if path.is_file()} == {"notes.txt", "metrics.jsonl"}
+
+
+def test_the_best_model_outlives_the_process_that_found_it(tmp_path):
+    RunFolder.create(tmp_path)
+    kept = [
+        RunFolder(tmp_path).save_if_best(small_gpt2(n_layer=n), TOKENIZER, loss)
+        for n, loss in [(1, 3), (2, 2), (3, 2.5)]
+    ]
+    assert kept == [True, True, False] and RunFolder(tmp_path).best_loss == 2
+    assert GPT2.from_pretrained(tmp_path / "best").config.n_layer == 2
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        RunFolder(tmp_path / "best").load_state()
 
 
 def test_a_state_that_cannot_be_used_says_why(tmp_path):
