@@ -25,15 +25,18 @@ from lazygrad.runtime.devices import (
 )
 
 __all__ = [
-    "Size", "Tensor", "bfloat16", "bool", "can_cast", "clone", "compile", "detach", "device", "devices", "double",
-    "dtype", "finfo", "float", "float16", "float32", "float64", "get_default_device", "get_default_dtype", "half",
-    "iinfo", "int", "int8", "int32", "int64", "is_complex", "is_floating_point", "is_tensor", "long", "numel",
-    "promote_types", "realize", "reset_peak_memory_stats", "result_type", "set_default_device",
-    "set_float32_matmul_precision", "set_printoptions", "stats", "synchronize", "uint8", "uint32",
+    "Size", "Tensor", "bfloat16", "bool", "can_cast", "channels_last", "clone", "compile", "contiguous_format",
+    "detach", "device", "devices", "double", "dtype", "finfo", "float", "float16", "float32", "float64",
+    "get_default_device", "get_default_dtype", "half", "iinfo", "int", "int8", "int32", "int64", "is_complex",
+    "is_floating_point", "is_tensor", "long", "numel", "preserve_format", "promote_types", "realize",
+    "reset_peak_memory_stats", "result_type", "set_default_device", "set_float32_matmul_precision", "set_printoptions",
+    "stats", "synchronize", "uint8", "uint32",
 ]  # fmt: skip
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
+# Values for `memory_format`, a speed hint that is ignored.
+channels_last, contiguous_format, preserve_format = "channels_last", "contiguous_format", "preserve_format"
 device = Device
 dtype = DType
 bool, int, long, half, float, double = bool_, int32, int64, float16, float32, float64

@@ -67,8 +67,8 @@ def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
     if array.dtype.name not in _FROM_NUMPY:
         raise TypeError(f"tensor: cannot make a tensor from {type(_first_leaf(data)).__name__} of {array.dtype}")
     own = _FROM_NUMPY[array.dtype.name]
-    if own is dtypes.float64 and type(_first_leaf(data)) in (float, int, bool, list, tuple, range):
-        own = dtypes.float32
+    if own is dtypes.float64 and not str(getattr(_first_leaf(data), "dtype", "")).endswith("float64"):
+        own = dtypes.float32  # only numpy's reading of Python floats made it 64 bits
     dtype = dtype_of("tensor", dtype, own)
     if dtype.kind == "int" and array.size and not np.can_cast(array.dtype, dtype.storage):
         for extreme in (float(array.min()), float(array.max())):

@@ -277,4 +277,5 @@ def _unpickle(version: int, *fields: Any) -> Tensor:
         raise RuntimeError("this tensor was pickled by a newer lazygrad: upgrade to read it")
     cls, array, dtype, name, requires_grad = fields
     device = resolve(name)
-    return _rebuild(cls, wrap(upload(array, dtypes.by_name(dtype), device), device), requires_grad)
+    result: Tensor = _rebuild(cls, wrap(upload(array, dtypes.by_name(dtype), device), device), requires_grad)
+    return result

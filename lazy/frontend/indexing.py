@@ -153,13 +153,17 @@ def _fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
     return fitted
 
 
+def _same_view(a: Tensor, b: Tensor) -> bool:
+    return a._root() is b._root() and a._views == b._views and a.requires_grad == b.requires_grad
+
+
 def _write(self: Tensor, key: Any, value: Any, mode: Literal["set", "add"]) -> None:
     view, picks = _basic(self, key)
     if not picks:
         if mode == "add":
             view.add_(value)
         # `x[i] += 1` has written through the view already, and then assigns that view to itself.
-        elif not (isinstance(value, Tensor) and value._root() is view._root() and value._views == view._views):
+        elif not (isinstance(value, Tensor) and _same_view(value, view)):
             assign(view, _fitted(value, view, view._shape), replaces=True)
         return
     axis, mask = picks[0]

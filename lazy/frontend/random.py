@@ -292,12 +292,12 @@ def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Gen
     return assign(self, normal(mean, std, self._shape, generator=generator, dtype=self._dtype, device=self.device))
 
 
-def uniform_(self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None) -> Tensor:
-    """Fill with uniform numbers from `a` to `b`."""
-    if a > b:
-        raise RuntimeError(f"uniform_: the range from {a} to {b} is empty")
+def uniform_(self: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
+    """Fill with uniform numbers between two bounds."""
+    if low > to:
+        raise RuntimeError(f"uniform_: the range from {low} to {to} is empty")
     values = rand(self._shape, generator=generator, dtype=self._dtype, device=self.device)
-    return assign(self, cast(wide(values) * (b - a) + a, self._dtype))
+    return assign(self, cast(wide(values) * (to - low) + low, self._dtype))
 
 
 def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
@@ -308,9 +308,9 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
     return assign(self, cast(_exponential(self._shape, self.device, generator) / lambd, self._dtype))
 
 
-def random_(self: Tensor, low: int, high: int | None = None, *, generator: Generator | None = None) -> Tensor:
-    """Fill with uniform integers in [low, high). `random_(high)` starts at 0."""
-    return assign(self, randint(low, high, self._shape, generator=generator, dtype=self._dtype, device=self.device))
+def random_(self: Tensor, low: int = 0, /, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
+    """Fill with uniform integers in [low, to). `random_(to)` starts at 0."""
+    return assign(self, randint(low, to, self._shape, generator=generator, dtype=self._dtype, device=self.device))
 
 
 def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Generator | None = None) -> Tensor:

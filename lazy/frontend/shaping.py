@@ -35,7 +35,7 @@ def stride(self: Tensor, dim: int | None = None) -> Any:
     return strides if dim is None else strides[axis_of("stride", dim, len(strides))]
 
 
-def is_contiguous(self: Tensor) -> bool:
+def is_contiguous(self: Tensor, *, memory_format: object = None) -> bool:
     """Whether it shows one unbroken run of its base's elements, in order."""
     if all([type(view) is Reshape for view in self._views]) or 0 in self._shape:
         return True

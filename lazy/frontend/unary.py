@@ -207,7 +207,7 @@ def _erf_slope(x: Tensor) -> Tensor:
 
 
 def erfinv(input: Tensor) -> Tensor:
-    """The inverse of the error function."""
+    """The inverse of the error function. Its relative error grows to 1e-3 within 1e-4 of -1 and 1."""
     x = _working("erfinv", input).detach()
     # Winitzki's approximation, good to 2e-3, then Newton's method where erf still has the precision to help.
     shape = 0.147

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from support.against_torch import check, table
 
 import lazygrad as lg
 from lazygrad.nn.functional import scaled_dot_product_attention as attend
-from support.against_torch import check, table
 
 ARGUMENTS = table("""
 q, k, val    q, k, val, is_causal=True    k, q, q, is_causal=True, scale=0.2    q, k, val, m    q, k, val, a.detach()

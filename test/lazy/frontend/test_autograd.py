@@ -5,6 +5,7 @@ import threading
 import weakref
 
 import pytest
+from support.against_torch import check, table
 
 import lazygrad as lg
 import lazygrad.nn.functional as F
@@ -12,7 +13,6 @@ from lazygrad import hooks
 from lazygrad.graph.program import linearize
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.compute import pending
-from support.against_torch import check, table
 
 AS_PYTORCH = table("""
 a.requires_grad_(); (a * 2).sum().backward(); g = a.grad; (a * a).sum().backward(); g, a.grad is g
@@ -204,3 +204,10 @@ def test_accumulation_computes_the_gradient_and_loss_before():
     (weight * 3).sum().backward()
     assert not pending([earlier, first._node()])
     assert weight.grad.tolist() == [4] * 4
+
+
+def test_a_step_computes_the_running_statistics():
+    weight, mean, variance = lg.ones(3, requires_grad=True), lg.zeros(3), lg.ones(3)
+    F.batch_norm(lg.randn(4, 3), mean, variance, weight, training=True).sum().backward()
+    hooks.realize_step([weight.grad])
+    assert not pending([mean._node(), variance._node()])

@@ -154,6 +154,17 @@ def test_more_elements_than_32_bits_can_number():
             make()
 
 
+def test_a_result_too_large_for_a_kernel_is_refused_before_any_allocation(device):
+    if device == "numpy":
+        assert lg.arange(2**16)[:, None].expand(-1, 2**16)[-1, -2:].tolist() == [2**16 - 1] * 2
+        return
+    column = lg.arange(2**16)[:, None].realize()
+    before = lg.stats().bytes_live
+    with pytest.raises((RuntimeError, MemoryError)):
+        (column + column.T).realize()
+    assert lg.stats().bytes_live == before
+
+
 def test_empty_and_odd_sizes():
     assert lg.ones(0, 2).sum(0).tolist() == [0, 0]
     assert lg.tensor([True, False, True]).tolist() == [True, False, True]

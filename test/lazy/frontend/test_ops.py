@@ -7,7 +7,6 @@ input and one other kind for each row, and no second derivatives: those are made
 import zlib
 
 import pytest
-
 from support.against_torch import check, table
 
 SHAPES = ["s", "empty", "strided"]
@@ -28,7 +27,8 @@ x.bool(), x.float(), x.half(), x.bfloat16(), x.double()    x.clone(), x.detach()
 
 ANY_INPUT = table("""
 x + v    x * col    x - s    x / pos    x + one    x * half    x + i32    x & m, x | m, x ^ m    x == i, x < a
-T.add(x, b, alpha=2)    x.sub(j, alpha=3)    x // j    x % j    T.atan2(x * 1.0, b)    x.logical_and(m), x.logical_xor(b)
+T.add(x, b, alpha=2)    x.sub(j, alpha=3)    x // j    x % j    T.atan2(x * 1.0, b)
+x.logical_and(m), x.logical_xor(b)
 x.sum(), x.sum(0), x.sum(-1, keepdim=True)    x.mean(), x.mean(-1)    x.mean(0)    x.sum(dtype=T.float32)
 (x % 3).prod(0)    x.var(), x.std(0)    x.var(-1, correction=0)    x.max(), x.min()    x.max(0)    x.min(-1, True)
 x.amax(0), x.amin(-1, keepdim=True)    x.argmax(), x.argmin(-1)    x.argmax(0, keepdim=True)    x.any(), x.all(0)
@@ -46,13 +46,17 @@ EXAMPLES = table("""
 T.tensor([1, 2.5]), T.tensor(3), T.tensor([True]), T.tensor([]), T.tensor([[], []]), T.tensor(range(3))
 T.tensor(np.ones(2)), T.tensor(np.float32(2)), T.tensor([np.ones(2, "f4")]), T.tensor([1.9, -1.9], dtype=T.int32)
 T.tensor([T.tensor(1.5), T.tensor(2.0)]), T.tensor([T.tensor(1), 2]), T.from_numpy(np.arange(3, dtype="u1"))
-T.as_tensor(a), T.as_tensor([1], dtype=T.float16)    T.zeros(2, 3), T.ones((2,), dtype=T.int8), T.zeros(size=[]), T.ones(0)
+T.tensor([T.tensor(1.5), 2.0]), T.tensor([np.float64(1)])    T.tensor([-1.0, 1.0, 2.0]).erfinv()
+T.as_tensor(a), T.as_tensor([1], dtype=T.float16)
+T.zeros(2, 3), T.ones((2,), dtype=T.int8), T.zeros(size=[]), T.ones(0)
 T.full((2,), 1.5), T.full([2], 1), T.full((), True), T.empty(2, 3).shape    T.eye(3), T.eye(2, 4, dtype=T.bool)
 T.arange(5), T.arange(5, -3, -2), T.arange(0, 1, 0.3), T.arange(0), T.arange(3, dtype=T.float16), T.arange(one + 2)
 T.linspace(-1, 2, 7), T.linspace(3, 4, 1), T.linspace(0, 1, 0), T.linspace(0, 10, 4, dtype=T.int64)
 a.long(), a.int(), (a * 9).char(), pos.byte(), i.to(T.uint8), a.to(half), a.type_as(i), a.type(T.float16)
-pos ** b    a ** j    ties ** ties    j ** idx, 2 ** idx, j ** j    a // b    a % b, a.fmod(b)    7 // j, -7 % j, 7.5 % b
-i.div(j, rounding_mode="trunc"), i.div(j, rounding_mode="floor"), i.fmod(j), i / j    unit.erfinv(), (-unit / 50).erfinv()
+pos ** b    a ** j    ties ** ties    j ** idx, 2 ** idx, j ** j    a // b    a % b, a.fmod(b)
+7 // j, -7 % j, 7.5 % b
+i.div(j, rounding_mode="trunc"), i.div(j, rounding_mode="floor"), i.fmod(j), i / j
+unit.erfinv(), (-unit / 50).erfinv()
 i << idx, i >> idx, u8 >> 3, i8 << 2, i32 << 40, i32 >> 40    u8 + 200, u8 - 255, i8 * i8, u8 > 99, m + m2, m * m2
 half * 1e-5 * 1e5, half / 70000 * 70000, half + s, half + brain, i32 + one, s + double.sum(), i * s.double()
 a.round(decimals=1), (ties / 2).round()    odd.nan_to_num(1, 2, 3)    a.clamp(b, pos), i.clamp(max=2), i.clamp(0.5)
@@ -71,14 +75,16 @@ a.topk(2), a.topk(3, 0, largest=False), a.topk(0), s.topk(1), a.argsort(0, desce
 half.softmax(1, dtype=T.float32), a.masked_fill(m & m2, -inf).softmax(1)
 c.view(-1, 5), c.view(3, 10).T.reshape(5, 6), c.flatten(1), c.view_as(c.T.T), d.unflatten(1, (2, -1))
 d.permute(3, 0, -2, 1), d.swapdims(0, 2), d.movedim(1, -1), d.movedim((0, 1), (2, 0)), d.mT, T.permute(c, (2, 0, 1))
-col.squeeze(1), col.squeeze(0), col[None].squeeze((0, 2)), col.expand(-1, 4), col.expand_as(c), T.broadcast_tensors(col, v)
+col.squeeze(1), col.squeeze(0), col[None].squeeze((0, 2)), col.expand(-1, 4), col.expand_as(c)
+T.broadcast_tensors(col, v)
 a.tile(2), a.tile((2, 1, 2)), a.repeat_interleave(3, 0), a.repeat_interleave(labels, 0), a.repeat(0, 1)
 T.cat([a, T.tensor([]), b, a, w, v[None]]), T.hstack([a, col]), T.vstack([v, a]), T.stack([s, s * 2])
 c.split([1, 0, 4], 2), c.split(2, 2)[1], c.chunk(4, -1), T.split(w, 3), list(a), T.meshgrid(v, col[:, 0], indexing="xy")
 d.flip(1, 3), T.flip(a, [0]), d.roll((1, -7), (1, 3)), a.roll(0, 0), c.tril(-1), c.triu(-1), m.tril()
 F.pad(c, (2, -1, 0, 1)), F.pad(c, (-1, -2)), F.pad(a, (1, 1), value=-inf), F.pad(c, ())
 F.pad(d, (2, 3, 1, 0), "reflect")    F.pad(d, (0, 6, 1, 2), "replicate")    F.pad(c, (2, 5), "circular")
-a.diagonal(), d.diagonal(1, 3, 1), a.diagonal(-1), a.diagonal(9), v.diag(), v.diag(-2), a.diag(2), T.diag_embed(a, 1), a.trace()
+a.diagonal(), d.diagonal(1, 3, 1), a.diagonal(-1), a.diagonal(9), v.diag(), v.diag(-2), a.diag(2), T.diag_embed(a, 1)
+a.trace()
 w.unfold(0, 3, 2), w.unfold(0, 2, 2), a.unfold(1, 5, 1), w.unfold(0, 2, 3)    d.view(4, 10, 3).unfold(1, 5, 2)
 w.view(-1).unfold(0, 7, 3), w.view(-1).unfold(0, 5, 9), s.unfold(0, 1, 1)    c.sum_to_size(3, 1)
 a.narrow(1, 1, 3), a.narrow(0, -2, 2), a.narrow(1, one, 3), a.narrow(1, -2 * one, 2), a.select(1, -2)
@@ -89,14 +95,17 @@ d[:, rows, rows], d[[0, 1], :, [2, 0]], d[0, :, rows], d[:, rows[:, None], :, la
 c[:, m], a[m[:, 0]], a[:, m[0]], c[[1], m], a[[True, False, True]], a[True], a[False], s[s > 0], a[np.array([1, 1])]
 a.gather(0, idx), a.gather(1, idx[:2, :4]), v.gather(0, one), a.take(-idx), a.take_along_dim(idx[:, :1], 1)
 a.index_select(1, rows), a.index_select(0, one), a.masked_select(m[0]), m.nonzero(as_tuple=True), a.masked_scatter(m, w)
-a.scatter(1, labels[:, None], col), a.scatter(0, idx[:1, :3], 2.0), a.scatter_add(0, idx, b), a.scatter_add(1, idx[:2], w[:2])
-w.index_add(0, rows[:3], a, alpha=2), w.index_copy(0, labels, a), a.index_copy(1, one[None], col), a.index_fill(1, rows, 9)
+a.scatter(1, labels[:, None], col), a.scatter(0, idx[:1, :3], 2.0), a.scatter_add(0, idx, b)
+a.scatter_add(1, idx[:2], w[:2])
+w.index_add(0, rows[:3], a, alpha=2), w.index_copy(0, labels, a), a.index_copy(1, one[None], col)
+a.index_fill(1, rows, 9)
 a.index_put((rows, rows), v[:4], accumulate=True), i.scatter_add(0, idx, j), half.index_add(0, rows[:3], half)
 F.one_hot(idx), F.one_hot(labels, 7), F.embedding(idx, w), F.embedding(rows, w, padding_idx=2), F.embedding(one, w)
 y = a * 1; y[0] = v; y[:, 1] = s; y[1:, ::2] = col[1:]; y    y = a * 1; y[m] = s; y[:, m[0]] = 2; y[m[:, 0]] = v; y
 y = a * 1; y[m] = b[m]; y    y = w * 1; y[labels] = a; y[[0, 1], [1, 2]] = v[:2]; y[one] = v; y[[5]] = v2; y
 y = d * 1; y[[0, 1], :, [2, 0]] = w[:4]; y    y = w * 1; y[labels] += a; y[1:4] *= b; y[0, 0] -= 1; y
-y = T.zeros(3, 5); y[1] = v; y[:, 2] += col[:, 0]; y[0] = T.ones(1, 1, 5); y    y = i.clone(); y[0] = 2.7; y[1] = v.detach(); y
+y = T.zeros(3, 5); y[1] = v; y[:, 2] += col[:, 0]; y[0] = T.ones(1, 1, 5); y
+y = i.clone(); y[0] = 2.7; y[1] = v.detach(); y
 y = a * 1; z = y[1]; y.mul_(3); z    y = a * 1; y.T[1:3].add_(s); y.view(-1)[::4].mul_(2); y
 y = a * 1; z = y.chunk(2, 1); z[0].sum() * z[1], y    y = a * 1; y.diagonal().zero_(); y.narrow(1, one, 1).copy_(col); y
 y = a * 1; y.add_(b).mul_(2).sub_(1).div_(3).clamp_(-1, 1).neg_().exp_(); y    y = a * 1; y.fill_(s); y
@@ -105,7 +114,8 @@ y = w * 1; y.index_add_(0, labels, a); y.scatter_(0, idx[:1], b[:1]); y.index_co
 y = a * 1; z = y[0]; y.unsqueeze_(0); y.transpose_(1, 2); y.mul_(2); y, z    y = w * 1; y.unfold(0, 2, 3).mul_(2); y
 y = i.clone(); y //= 2; y %= 5; y <<= 1; y |= 1; y ^= j; y &= 30; y **= 2; y    y = half * 1; y += a; y.gt_(0)
 a @ w.T, v @ v2, a @ v, v @ w.T, c @ w.T, c @ v, v @ c.mT    d @ d.mT, d @ c[:1].mT, a @ d.mT, d[:, :1] @ d[:1].mT
-empty.T @ empty, empty @ v, col @ col.T, i @ j.T    T.bmm(c, c.mT), T.mm(a, b.T), a.mv(v), v.dot(v2), T.outer(v, col[:, 0])
+empty.T @ empty, empty @ v, col @ col.T, i @ j.T
+T.bmm(c, c.mT), T.mm(a, b.T), a.mv(v), v.dot(v2), T.outer(v, col[:, 0])
 T.addmm(col, a, w.T, beta=0.5, alpha=2), T.baddbmm(col, c, c.mT), T.tensordot(d, a), T.tensordot(c, d, ([0, 2], [0, 3]))
 F.linear(c, w, w[:, 0]), F.linear(v, w), F.linear(a, v), F.linear(empty, w, w[:, 1])    F.linear(half, half, half[:, 0])
 T.einsum("ij,kj->ik", a, w), T.einsum("ij,kj", a, w), T.einsum("ij->j", a), T.einsum("ji", a), T.einsum("i,i", v, v2)
@@ -122,7 +132,8 @@ F.layer_norm(x, (5,))    F.rms_norm(x * v, (5,), eps=1e-3)    F.normalize(x, dim
 
 NETWORK_EXAMPLES = table("""
 F.relu(ties), F.leaky_relu(ties), F.softplus(ties), F.logsigmoid(ties), F.hardtanh(ties), F.glu(d, 1)
-y = a * 1; F.relu(y, inplace=True); y    y = a * 1; F.leaky_relu(y, inplace=True); y    F.dropout(a, 1.0), F.dropout(a, 0.0)
+y = a * 1; F.relu(y, inplace=True); y    y = a * 1; F.leaky_relu(y, inplace=True); y
+F.dropout(a, 1.0), F.dropout(a, 0.0)
 F.layer_norm(c, (5,), v, v2, 1e-3)    F.layer_norm(d, [3, 5], a)    F.rms_norm(c, (5,), v)    F.cosine_similarity(a, v)
 F.group_norm(d, 2, v[:4], v2[:4]), F.group_norm(c, 1)    F.batch_norm(a, None, None, v, v2, True)
 r = T.zeros(4), T.ones(4); F.batch_norm(d, *r, v[:4], v2[:4], True, 0.3), r
@@ -132,7 +143,8 @@ F.cross_entropy(a, labels, ignore_index=0), F.cross_entropy(a, labels - 100 * (l
 F.cross_entropy(a, labels, pos.detach()[0], ignore_index=2, label_smoothing=0.2)    F.cross_entropy(half, labels)
 F.cross_entropy(d, idx.expand(2, 3, 5), pos.detach()[0, :4]), F.cross_entropy(a, labels, label_smoothing=0.1)
 F.cross_entropy(a, unit), F.cross_entropy(a, unit, pos.detach()[0], label_smoothing=0.3), F.cross_entropy(v, unit[0])
-F.cross_entropy(a * 0 + 1e8, labels)    F.cross_entropy(empty, labels[:0]), F.cross_entropy(a, labels * 0, ignore_index=0)
+F.cross_entropy(a * 0 + 1e8, labels)
+F.cross_entropy(empty, labels[:0]), F.cross_entropy(a, labels * 0, ignore_index=0)
 F.cross_entropy(a.masked_fill(T.arange(5) == 1, -inf), labels)
 F.nll_loss(a, labels), F.nll_loss(a, labels, pos.detach()[0], ignore_index=4), F.nll_loss(c, idx[:2], reduction="none")
 F.mse_loss(a, b, reduction="none"), F.l1_loss(a, b), F.l1_loss(a, v, reduction="sum")
@@ -143,26 +155,35 @@ F.kl_div(a, unit, reduction="batchmean"), F.kl_div(a, b, reduction="sum", log_ta
 """)
 
 WRONG = table("""
-a + w    a + "text"    a @ b    a @ s    a @ i.T    T.bmm(c, d)    T.mm(c, a)    m - m2    -m    a & b    i ** -1    i // 0
-a.sum(2)    a.sum((0, 0))    i.mean()    i.var()    empty.max()    empty.max(0)    empty.argmax()    a.topk(6)    a.softmax(2)
-a.view(4, 4)    a.view(-1, -1)    empty.view(0, -1)    a.reshape(2, -1)    a.view(1.5, 10)    a.permute(0)    a.permute(0, 0)
+a + w    a + "text"    a @ b    a @ s    a @ i.T    T.bmm(c, d)    T.mm(c, a)    m - m2    -m    a & b    i ** -1
+i // 0
+a.sum(2)    a.sum((0, 0))    i.mean()    i.var()    empty.max()    empty.max(0)    empty.argmax()    a.topk(6)
+a.softmax(2)
+a.view(4, 4)    a.view(-1, -1)    empty.view(0, -1)    a.reshape(2, -1)    a.view(1.5, 10)    a.permute(0)
+a.permute(0, 0)
 a.permute(0, 2)    a.transpose(0, 2)    c.t()    a.expand(3, 6)    a.expand(5)    v.expand(-1, 5)    a.unsqueeze(3)
 a.flatten(1, 0)    a.repeat(2)    a.split([1, 1])    a.split(0)    a.chunk(0)    a.narrow(1, 3, 3)    a.narrow(1, 6, 0)
 T.cat([])    T.cat([a, col])    T.cat([a, v])    T.cat(a)    T.cat([a, 1])    T.stack([a, w])    T.stack([])    v.tril()
 a.flip(0, 0)    a.roll((1, 2), 0)    F.pad(a, (1,))    F.pad(c, (5, 0), "reflect")    a.unfold(1, 6, 1)    a.size(2)
-a[3]    a[0, -6]    a[0, 0, 0]    s[0]    a[::-1]    a[::0]    a[1.0]    a[v]    a[m[0]]    a[labels]    a[[0, 1], [0, 1, 2]]
-a[labels[0]]    empty[[0]]    a[0] = w; a    a[m] = v[:2]; a    a[[0, 3]] = 1; a    a.gather(1, rows)    a.gather(0, labels[None])
+a[3]    a[0, -6]    a[0, 0, 0]    s[0]    a[::-1]    a[::0]    a[1.0]    a[v]    a[m[0]]    a[labels]
+a[[0, 1], [0, 1, 2]]
+a[labels[0]]    empty[[0]]    a[0] = w; a    a[m] = v[:2]; a    a[[0, 3]] = 1; a    a.gather(1, rows)
+a.gather(0, labels[None])
 a.gather(1, a)    a.index_select(0, labels)    a.index_select(0, idx)    a.scatter(0, idx, i)    a.index_add(0, rows, b)
 F.embedding(labels, a)    F.embedding(-rows, w)    F.embedding(v, w)    F.one_hot(labels, 3)    a.masked_fill(i, 0)
-T.where(a, a, b)    a.clamp()    v.add_(a)    i.add_(a)    i.div_(2)    a.copy_(w)    a.fill_(v)    col.expand(3, 5).add_(1)
+T.where(a, a, b)    a.clamp()    v.add_(a)    i.add_(a)    i.div_(2)    a.copy_(w)    a.fill_(v)
+col.expand(3, 5).add_(1)
 a.item()    bool(a)    float(a)    len(s)    list(s)    range(s)    f"{a:.2f}"    i.requires_grad_()    a.backward()
 a.requires_grad_().backward()    a.requires_grad_().add_(1)    a.requires_grad_()[0].zero_()    a.grad = w; a
 y = a.requires_grad_() * 2; y.requires_grad = False; y    y = a.requires_grad_().exp().sum(); y.backward(); y.backward()
-T.autograd.grad(a.requires_grad_().sum(), b.requires_grad_())    T.tensor([[1], [2, 3]])    T.tensor("text")    T.zeros(-1)
-T.zeros(2.0)    T.zeros(2, dtype="float32")    T.arange(0, 5, 0)    T.arange(5, 0)    T.randint(3, 3, (2,))    T.exp(1.0)
+T.autograd.grad(a.requires_grad_().sum(), b.requires_grad_())    T.tensor([[1], [2, 3]])    T.tensor("text")
+T.zeros(-1)
+T.zeros(2.0)    T.zeros(2, dtype="float32")    T.arange(0, 5, 0)    T.arange(5, 0)    T.randint(3, 3, (2,))
+T.exp(1.0)
 T.rand(2, dtype=T.int64)    T.multinomial(pos, 6)    T.multinomial(c, 1)    T.einsum("ij,jk", a, b)    T.einsum("i", a)
 T.einsum("ij->k", a)    F.linear(a, a.T)    F.layer_norm(a, (3,))    F.layer_norm(a, (5,), col)    F.dropout(a, 2.0)
-F.gelu(a, approximate="fast")    F.cross_entropy(a, rows)    F.cross_entropy(a, labels + 1)    F.cross_entropy(a, -labels)
+F.gelu(a, approximate="fast")    F.cross_entropy(a, rows)    F.cross_entropy(a, labels + 1)
+F.cross_entropy(a, -labels)
 F.cross_entropy(a, v[:3])    F.cross_entropy(a, labels, reduction="all")    F.binary_cross_entropy_with_logits(a, v)
 F.batch_norm(v[None], None, None, training=True)    F.group_norm(d, 3)    F.scaled_dot_product_attention(q, val, val)
 """)
