@@ -13,7 +13,7 @@ from lazygrad.backends.numpy.indexing import UndoLog, undo
 from lazygrad.backends.numpy.plan import Call, Plan
 from lazygrad.graph.program import Program
 from lazygrad.ops.dtypes import DType, Number
-from lazygrad.runtime.backend import Backend, Buffer, Executable, Stats
+from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable, Stats
 
 _USED_UP = np.empty(0)
 
@@ -112,6 +112,12 @@ class NumpyExecutable(Executable):
 
 class NumpyBackend(Backend):
     is_host = True
+
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        # glibc returns freed memory to the system, and each run then pays page faults to get it back. Once it has
+        # seen a block freed it keeps up to twice that much, for blocks below 32 MiB. This one is never touched.
+        np.empty(31 << 20, np.uint8)
 
     def compile(self, program: Program) -> Executable:
         self.stats.compiles += 1
