@@ -1,5 +1,5 @@
 """Optimizers, with the names and arguments of `torch.optim`."""
 
-from lazygrad.nn.optim import Adam, AdamW, Optimizer
+from lazygrad.nn.optim import SGD, Adadelta, Adam, AdamW, Optimizer, RMSprop
 
-__all__ = ["Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adadelta", "Adam", "AdamW", "Optimizer", "RMSprop"]

@@ -4,9 +4,12 @@
 import typing as _typing
 
 from lazygrad.nn.functional._activations import *
+from lazygrad.nn.functional._convolution import *
 from lazygrad.nn.functional._layers import *
 from lazygrad.nn.functional._losses import *
 from lazygrad.nn.functional._norms import *
+from lazygrad.nn.functional._pooling import *
+from lazygrad.nn.functional._resampling import *
 
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(_name for _name in globals() if not _name.startswith("_"))

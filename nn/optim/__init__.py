@@ -2,5 +2,6 @@
 
 from lazygrad.nn.optim.adam import Adam, AdamW
 from lazygrad.nn.optim.optimizer import Optimizer
+from lazygrad.nn.optim.sgd import SGD, Adadelta, RMSprop
 
-__all__ = ["Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adadelta", "Adam", "AdamW", "Optimizer", "RMSprop"]

@@ -1,0 +1,87 @@
+"""What convolution and pooling share: how a window moves along an axis, and the view that shows every window."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lazygrad import Tensor, hooks
+
+Ints = int | Sequence[int]
+
+
+class Slide(NamedTuple):
+    """Along one axis of `length`, tap `k` of window `o` is at `o * stride + k * dilation - padding`."""
+
+    length: int
+    windows: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def overhang(self) -> int:
+        """How far the last window reaches past the end. It is negative if the window stops short."""
+        return (self.windows - 1) * self.stride + self.span - self.padding - self.length
+
+
+Slides = tuple[Slide, ...]
+
+
+def per_axis(name: str, role: str, value: Ints, rank: int, least: int) -> tuple[int, ...]:
+    """An argument that is one integer for all axes, or one for each."""
+    try:
+        values = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    except TypeError:
+        raise TypeError(f"{name}: {role} must be an integer or a tuple of them, not {value!r}") from None
+    if len(values) not in (1, rank):
+        raise RuntimeError(f"{name}: {role} must be one integer or {rank}, not {value}")
+    if min(values) < least:
+        raise RuntimeError(f"{name}: {role} must be at least {least}, not {value}")
+    return values * (rank // len(values))
+
+
+def need_images(name: str, input: Tensor, rank: int) -> None:
+    if not isinstance(input, Tensor):
+        raise TypeError(f"{name}: the input must be a tensor, not {type(input).__name__}")
+    if input.ndim not in (rank + 1, rank + 2):
+        axes = "L" if rank == 1 else "H, W"
+        raise RuntimeError(f"{name}: needs an input of shape (N, C, {axes}) or (C, {axes}), not {tuple(input.shape)}")
+    if 0 in input.shape[-rank:]:
+        raise RuntimeError(f"{name}: an input of shape {tuple(input.shape)} has no positions")
+
+
+def fitted(name: str, input: Tensor, slides: Sequence[Slide], room: Sequence[int]) -> Slides:
+    """`slides`, each with as many windows as fit when there are `room` more positions after the end."""
+    result = tuple(
+        slide._replace(windows=(slide.padding + slide.length + after - slide.span) // slide.stride + 1)
+        for slide, after in zip(slides, room, strict=True)
+    )
+    if any(slide.windows < 1 for slide in result):
+        spans, shape = tuple(slide.span for slide in slides), tuple(input.shape)
+        raise RuntimeError(f"{name}: a window that spans {spans} does not fit an input of {shape} with its padding")
+    return result
+
+
+def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
+    """`x` with (before, after) elements added to each of its last axes, or cut off where that is negative."""
+    amounts = [amount for pair in reversed(widths) for amount in pair]
+    return hooks.pad(x, amounts, value=hooks.Fixed(fill)) if any(amounts) else x
+
+
+def windowed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
+    """A view of (..., *lengths) as (..., *windows, *taps)."""
+    x = padded(x, [(slide.padding, slide.overhang) for slide in slides], fill)
+    for axis, slide in enumerate(slides, x.ndim - len(slides)):
+        x = hooks.windows(x, axis, slide.taps, slide.stride, slide.dilation)
+    return x
+
+
+def interleaved(*sequences: Sequence[int]) -> tuple[int, ...]:
+    return tuple(item for items in zip(*sequences, strict=True) for item in items)
