@@ -1,0 +1,82 @@
+"""ResNet-18 on 64 pictures of 224 x 224. PyTorch is eager, and cuDNN searches for its fastest algorithms."""
+
+import numpy as np
+import pytest
+import torch
+from support.torch_resnet import resnet18
+
+import lazygrad as lg
+from benchmarks.machine import TORCH_DEVICE, sized
+from benchmarks.timing import Runner, pytorch
+from benchmarks.workloads import on_torch
+from lazygrad.examples.resnet import ResNet18
+
+BATCH, SIDE = sized((64, 224), (8, 64))
+FORWARD_OPERATIONS = 2 * 1.814e9 * BATCH * (SIDE / 224) ** 2
+CHECKED_STEPS = 4  # enough that the last are replays under `jit`
+
+
+@pytest.fixture(autouse=True)
+def _cudnn():
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
+        yield
+
+
+@torch.no_grad()
+def both_models():
+    """With the same weights, and with statistics, gains and biases that a wrong kernel could not ignore."""
+    torch.manual_seed(0)
+    theirs, ours = resnet18(), ResNet18()
+    for name, tensor in theirs.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.normal_(1 if name.endswith(("weight", "var")) else 0, 0.05)
+        elif tensor.ndim == 4:
+            torch.nn.init.kaiming_normal_(tensor)
+    ours.load_state_dict({name: lg.tensor(tensor.numpy()) for name, tensor in theirs.state_dict().items()})
+    return ours, theirs.to(TORCH_DEVICE)
+
+
+def batch():
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((BATCH, 3, SIDE, SIDE), np.float32), rng.integers(0, 1000, BATCH)
+
+
+def race(row, ours, theirs, target, operations):
+    row.race(Runner("lazygrad", ours), pytorch("eager", theirs, target=target))
+    row.computed(operations)
+    launches = lg.stats().launches
+    ours()
+    row.note("kernels", lg.stats().launches - launches)
+
+
+def test_resnet_inference(row):
+    ours, theirs = both_models()
+    run_ours, run_theirs = lg.no_grad()(lg.jit(ours.eval())), torch.no_grad()(theirs.eval())
+    pictures, _ = batch()
+    x, y = lg.tensor(pictures), on_torch(pictures)
+    race(row, lambda: run_ours(x), lambda: run_theirs(y), 0.5, FORWARD_OPERATIONS)
+    expected = run_theirs(y).cpu().numpy()
+    np.testing.assert_allclose(run_ours(x).numpy(), expected, atol=2e-5 * np.abs(expected).max(), rtol=0)
+
+
+def training_step(library, model, pictures, labels):
+    optimizer = library.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        loss = library.nn.functional.cross_entropy(model(pictures), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def test_resnet_training(row):
+    our_model, their_model = both_models()
+    ours = lg.jit(training_step(lg, our_model, *map(lg.tensor, batch())))
+    theirs = training_step(torch, their_model, *map(on_torch, batch()))
+    losses, expected = ([step().item() for _ in range(CHECKED_STEPS)] for step in (ours, theirs))
+    race(row, ours, theirs, 0.35, 3 * FORWARD_OPERATIONS)
+    assert expected[-1] < expected[0] - 0.1, "the loss hardly moves, so it would show no fault"
+    np.testing.assert_allclose(losses, expected, atol=5e-3, rtol=0)
