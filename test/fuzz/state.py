@@ -86,6 +86,7 @@ class Program(random.Random):
         self.statements, self.variables, self.functions = [], [], []
         self.scope = running.scope(lg, lambda tensor: None)
         self.used = []  # the operands of the statement in hand
+        self.leaf_share = self.pick(0, 0.25, 0.8)  # of the float inputs, those that require a gradient
         # PyTorch promotes uint8 with int8 to a dtype that we lack, so a program has only one of them.
         self.dtypes = ("float32",) * 6 + ("int32", "int64", "bool", "float16", "bfloat16", self.pick("uint8", "int8"))
 
@@ -161,7 +162,7 @@ class Program(random.Random):
         dtype, seed = dtype or self.choice(self.dtypes), self.randrange(1000)
         make = lambda shape: f"data({shape}, {dtype!r}, {seed})"  # noqa: E731
         used, self.used = self.used, []
-        if dtype == "float32" and gradient and self.chance(0.25):
+        if dtype == "float32" and gradient and self.chance(self.leaf_share):
             variable = self.assign(f"{make(shape)}.requires_grad_()", Storage(True), contiguous=True)
         elif len(shape) > 1 and self.chance(0.25):
             variable = self.assign(f"{make((*shape[:-2], shape[-1], shape[-2]))}.transpose(-1, -2)", Storage(True))

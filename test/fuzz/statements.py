@@ -1,5 +1,6 @@
 """The kinds of statement in a random program. `generate(seed)` gives the same program on every machine."""
 
+import contextlib
 import math
 
 import lazygrad as lg
@@ -324,7 +325,7 @@ def backward(p):
     x = p.operand("float", test=lambda variable: variable.tensor.requires_grad)
     weights = f"data({x.shape}, 'float32', {p.randrange(1000)})"
     p.emit(f"({x} * {weights}).sum().backward(retain_graph=True)")
-    for leaf in _leaves(p):
+    for leaf in p.sample(_leaves(p), len(_leaves(p))):  # one at a time, so each plan leaves work for the next
         if leaf.tensor.grad is not None and p.chance(0.7):
             p.emit(f"read({leaf}.grad)")
 
@@ -388,7 +389,7 @@ def generate(seed):
     p = Program(seed)
     try:
         p.data(p.shape(p.randint(1, 3)), "float32")
-        length = p.randint(8, 30)
+        length = p.randint(10, p.pick(30, 30, 70))
         while len(p.statements) < length:
             p.used = []
             try:
@@ -400,6 +401,9 @@ def generate(seed):
             for variable in p.used:
                 if variable not in needed and p.chance(0.5):
                     p.drop(variable)
+        p.used = []
+        with contextlib.suppress(UnsuitableError):
+            backward(p)
         if p.chance(0.5):
             p.emit(f"realize({', '.join(map(str, p.variables))})")
         for variable in p.sample(p.variables, len(p.variables)):

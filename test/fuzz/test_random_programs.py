@@ -19,15 +19,17 @@ VARIANTS = {
     "default": {},
     "browser": {"limits": "browser"},
     "checked": {"trusted": False},
+    "windows": {"limits": {"max-storage-buffer-binding-size": 1 << 16}},  # larger tensors are bound in pieces
     "hardware": {"unroll": True, "units": 128},  # the kernel shapes of a large GPU, on whatever adapter there is
 }
 # The software GPU spends about half a second compiling each program, so each variant gets a few of its own.
 QUICK_SEEDS = {
     "torch": range(300),
-    "default": range(40),
-    "browser": range(40, 65),
-    "checked": range(65, 75),
-    "hardware": range(75, 85),
+    "default": range(30),
+    "browser": range(30, 50),
+    "checked": range(50, 58),
+    "windows": range(58, 70),
+    "hardware": range(70, 78),
 }
 
 
