@@ -38,6 +38,7 @@ if _typing.TYPE_CHECKING:
     from lazygrad.runtime.explain import explain as explain
     from lazygrad.runtime.jit import jit as jit
     from lazygrad.runtime.profile import profile as profile
+    from lazygrad.runtime.tuning import autotune as autotune
 
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 clip = clamp
@@ -50,6 +51,7 @@ _LATE = {
     "jit": "runtime.jit",
     "load": "nn.serialization",
     "profile": "runtime.profile",
+    "autotune": "runtime.tuning",
     "save": "nn.serialization",
 }
 

@@ -17,12 +17,13 @@ from lazygrad.frontend.views import Reshape
 from lazygrad.ops.dtypes import float32
 from lazygrad.runtime import cell
 from lazygrad.runtime.cell import Cell, guard
+from lazygrad.runtime.compute import no_collection
 from lazygrad.runtime.devices import Device, resolve
 
 __all__ = [
     "Fixed", "class_indices", "class_loss", "contract", "dropout", "embedding", "fresh_scalars", "gelu", "guard",
-    "linear", "normalize", "note_rebind", "one_hot", "pad", "pick_class", "realize_step", "realize_with_step",
-    "scaled_dot_product_attention", "silu", "sliced", "storage_key", "wide", "windows",
+    "linear", "no_collection", "normalize", "note_rebind", "one_hot", "pad", "pick_class", "realize_step",
+    "realize_with_step", "scaled_dot_product_attention", "silu", "sliced", "storage_key", "wide", "windows",
 ]  # fmt: skip
 
 

@@ -52,17 +52,13 @@ class WgpuBackend(KernelBackend):
         self.parameter_alignment = granted["min-uniform-buffer-offset-alignment"]
         self._trusted, self._lane_stores = trusted, info.api == "Vulkan" and subgroups
         self._process = os.getpid()
-        self._queue = native.Queue(self._device, spin=info.type != "cpu")
+        self._queue = native.Queue(self._device, info.type != "cpu", self.stats)
         self._fault = self._device.create_buffer(size=4 * FAULT.size, usage=_STORAGE)
         self._reader = Reader(self._device, self._queue, self._fault)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError("a GPU cannot be used after fork: start processes with the 'spawn' method")
-
-    def _count_submit(self) -> None:
-        self._check_process()
-        self.stats.submits += 1
 
     # Kernels
 
@@ -119,21 +115,24 @@ class WgpuBackend(KernelBackend):
         return native.Dispatch(pipeline._internal, group._internal, *grid(kernel.groups), (pipeline, group))
 
     def submit(self, batch: Batch) -> Callable[[], Any] | None:
-        self._count_submit()
+        self._check_process()
         if batch.parameters:
             self._queue.write(batch.parameters[0], 0, batch.parameters[1])
         clear = (self._fault, 4 * FAULT_NOW, 4) if batch.clears_fault else None
-        if not batch.reads:
+        if batch.reads:
+            pieces = [(memory.handle, 0, nbytes) for memory, nbytes in batch.reads]
+            return partial(self._reader.wait, self._reader.submit(pieces, batch.dispatches, clear))
+        if batch.is_short and not (batch.parameters or clear):
+            self._queue.submit_soon(batch.dispatches)
+        else:
             self._queue.submit(batch.dispatches, clear=clear)
-            return None
-        pieces = [(memory.handle, 0, nbytes) for memory, nbytes in batch.reads]
-        return partial(self._reader.wait, self._reader.submit(pieces, batch.dispatches, clear))
+        return None
 
     def time(self, batch: Batch) -> list[float]:
         device = self._device
         if "timestamp-query" not in device.features:
             raise RuntimeError(f"{self.info.name} has no timestamp queries, so it cannot be profiled")
-        self.submit(batch._replace(dispatches=(), reads=()))
+        self.submit(batch._replace(dispatches=(), reads=(), is_short=False))
         seconds: list[float] = []
         for first in range(0, len(batch.dispatches), TIMED_AT_ONCE):
             dispatches = batch.dispatches[first : first + TIMED_AT_ONCE]
@@ -152,7 +151,7 @@ class WgpuBackend(KernelBackend):
                 compute.dispatch_workgroups(x, y)
                 compute.end()
             encoder.resolve_query_set(queries, 0, 2 * len(dispatches), ticks, 0)
-            self._count_submit()
+            self.stats.submits += 1
             device.queue.submit([encoder.finish()])
             starts, ends = np.frombuffer(device.queue.read_buffer(ticks), np.int64).reshape(-1, 2).T
             # Kernels may overlap, so each is charged from the end of those before it.
@@ -171,6 +170,7 @@ class WgpuBackend(KernelBackend):
             raise MemoryError(str(error)) from None
 
     def free(self, handle: Any) -> None:
+        self._queue.flush()  # submitting work on a destroyed buffer aborts the process
         handle.destroy()
 
     def allocate_parameters(self, nbytes: int) -> Any:
@@ -179,20 +179,23 @@ class WgpuBackend(KernelBackend):
     def write(self, memory: Memory, data: NDArray[np.uint8]) -> None:
         for start in range(0, data.size, TRANSFER_BYTES):
             piece = data[start : start + TRANSFER_BYTES]
-            self._count_submit()
+            self._check_process()
             self._queue.write(memory.handle, start, np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece)
             self._queue.submit()
 
     def read(self, memory: Memory, out: NDArray[np.uint8]) -> None:
         for start in range(0, out.size, TRANSFER_BYTES):
             piece = out[start : start + TRANSFER_BYTES]
-            self._count_submit()
+            self._check_process()
             data = self._reader.wait(self._reader.submit([(memory.handle, start, round_up(piece.size, 4))]))
             piece[:] = np.frombuffer(data, np.uint8, piece.size)
 
     def copy_memory(self, source: Memory, target: Memory) -> None:
-        self._count_submit()
+        self._check_process()
         self._queue.submit(copies=[native.Copy(source.handle, 0, target.handle, 0, min(source.size, target.size))])
+
+    def flush(self) -> None:
+        self._queue.flush()
 
     def synchronize(self) -> None:
         self._check_process()

@@ -14,7 +14,10 @@ from wgpu.backends.wgpu_native import GPUShaderModule
 from wgpu.backends.wgpu_native._api import libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
+from lazygrad.runtime.backend import Stats
+
 IN_FLIGHT = 32  # submits; the host may run up to twice this far ahead of the device
+MAX_WAITING = 32  # dispatches that may wait for a later submit
 SPIN_SECONDS = 0.004  # a sleep takes longer than a decoding step, so short waits spin
 
 _NULL = ffi.NULL
@@ -50,9 +53,11 @@ def trusted_module(device: Any, source: str) -> Any:
 _map_status: dict[int, int] = {}
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")
-def _on_mapped(status: int, _message: Any, buffer: Any, _unused: Any) -> None:
+def _note_mapping(status: int, _message: Any, buffer: Any, _unused: Any) -> None:
     _map_status[int(ffi.cast("size_t", buffer))] = status
+
+
+_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_mapping)
 
 
 def _key(buffer: Any) -> int:
@@ -60,16 +65,30 @@ def _key(buffer: Any) -> int:
 
 
 class Queue:
-    def __init__(self, device: Any, spin: bool) -> None:
+    def __init__(self, device: Any, is_hardware: bool, stats: Stats) -> None:
         self._owner = device
         self._device, self._queue = device._internal, device.queue._internal
-        self._spin = spin
+        self._is_hardware, self._stats = is_hardware, stats
+        self._waiting: list[Dispatch] = []
         self._marks: deque[int] = deque()
 
     def write(self, buffer: Any, offset: int, data: Any) -> None:
         """It lands at the start of the next submit."""
+        self.flush()
         memory = ffi.from_buffer(data)
         libf.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, memory, len(memory))
+
+    def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
+        """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
+        full = len(self._waiting) + len(dispatches) > MAX_WAITING
+        if full or not self._is_hardware or lib.wgpuDevicePoll(self._device, False, _NULL):
+            self.submit(dispatches)
+        else:
+            self._waiting += dispatches
+
+    def flush(self) -> None:
+        if self._waiting:
+            self.submit()
 
     def submit(
         self,
@@ -78,6 +97,9 @@ class Queue:
         clear: tuple[Any, int, int] | None = None,
     ) -> None:
         """Clear, then dispatch, then copy."""
+        if clear is not None:
+            self.flush()
+        dispatches = [*self._waiting, *dispatches] if self._waiting else dispatches
         encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
         try:
             if clear is not None:
@@ -92,6 +114,8 @@ class Queue:
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
         self._marks.append(lib.wgpuQueueSubmitForIndex(self._queue, 1, [commands]))
+        self._waiting = []
+        self._stats.submits += 1
         lib.wgpuCommandBufferRelease(commands)
         if len(self._marks) >= 2 * IN_FLIGHT:
             mark = [self._marks.popleft() for _ in range(IN_FLIGHT)][-1]
@@ -111,6 +135,7 @@ class Queue:
             lib.wgpuComputePassEncoderRelease(compute)
 
     def wait(self) -> None:
+        self.flush()
         lib.wgpuDevicePoll(self._device, True, _NULL)
         self._marks.clear()
 
@@ -131,7 +156,7 @@ class Queue:
         while key not in _map_status:
             lib.wgpuDevicePoll(self._device, False, _NULL)
             waited = time.perf_counter() - start
-            if key not in _map_status and (waited > SPIN_SECONDS or not self._spin):
+            if key not in _map_status and (waited > SPIN_SECONDS or not self._is_hardware):
                 time.sleep(min(waited / 200, 0.005))
 
     def take_mapped(self, buffer: Any, out: Any) -> None:

@@ -31,6 +31,7 @@ _FORMS: dict[Op | Do, str] = {
     Op.SHR: "{0} >> (u32({1}) & 31u)",
     Op.WHERE: "select({2}, {1}, {0})",
     Do.COPY: "{0}",
+    Do.ZERO: "bitcast<f32>(place.z)",
     Do.NOT: "!{0}",
     Do.IS_NAN: "is_nan({0})",
     Do.QUICK_MAX: "max({0}, {1})",
@@ -47,9 +48,14 @@ _TYPED_FORMS: dict[tuple[Op | Do, str], str] = {
     (Op.MIN, "bool"): "{0} & {1}",
     (Op.ABS, "bool"): "{0}",
 }
-for _type in ("i32", "u32"):
-    _TYPED_FORMS |= {(Op.XOR, _type): "{0} ^ {1}", (Op.MAX, _type): "max({0}, {1})", (Op.MIN, _type): "min({0}, {1})"}
-    _TYPED_FORMS |= {(Op.FLOOR, _type): "{0}", (Op.ROUND, _type): "{0}"}
+_INTEGER_FORMS = {
+    Op.XOR: "{0} ^ {1}",
+    Op.MAX: "max({0}, {1})",
+    Op.MIN: "min({0}, {1})",
+    Op.FLOOR: "{0}",
+    Op.ROUND: "{0}",
+}
+_TYPED_FORMS |= {(op, type): form for op, form in _INTEGER_FORMS.items() for type in ("i32", "u32")}
 _CALL = re.compile(r"(\w+)\(")
 
 

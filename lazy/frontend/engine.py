@@ -14,6 +14,7 @@ from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.frontend.views import Expand, summed_to
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell, realize_cells, watching
+from lazygrad.runtime.compute import no_collection
 
 
 class _Losses(threading.local):
@@ -140,7 +141,8 @@ def accumulate(
     earlier = [grad for owner in owners.values() if (grad := owner.grad) is not None]
     if earlier:
         realize_step(earlier)  # so that accumulation holds one micro-batch at a time
-    gradients = propagate(steps, seeds, owners, retain, create)
+    with no_collection():
+        gradients = propagate(steps, seeds, owners, retain, create)
     if watching.watcher is None:
         _losses.cells.update(output._cell for output in outputs)
         _losses.cells.update(cell for step in steps if step.loss is not None and (cell := step.loss()) is not None)

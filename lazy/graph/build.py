@@ -145,7 +145,7 @@ def expand(x: Node, shape: Shape) -> Node:
     shapes.expanded(x.shape, shape)
     if x.size == math.prod(shape):
         return reshape(x, shape)
-    return Node(Op.EXPAND, x.srcs if x.op is Op.EXPAND else (x,), None, shape, x.dtype)
+    return Node(Op.EXPAND, (x.srcs[0] if x.op is Op.EXPAND else x,), None, shape, x.dtype)
 
 
 def flip(x: Node, axes: tuple[int, ...]) -> Node:
@@ -252,4 +252,5 @@ def argsort(x: Node, descending: bool, keep: int) -> Node:
 def attention(operands: tuple[Node, ...], spec: Attention) -> Node:
     """Parts that share their operands share a kernel. Absent operands are `const`: bias 0, keep 1, length all keys."""
     q, k, v = operands[:3]
-    return Node(Op.ATTENTION, operands, spec, shapes.attended(q.shape, k.shape, v.shape, spec), dtypes.float32)
+    # A tuple of its own: plans count a node's readers by the references to it.
+    return Node(Op.ATTENTION, (*operands,), spec, shapes.attended(q.shape, k.shape, v.shape, spec), dtypes.float32)

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from lazygrad.ops.dtypes import DType
-from lazygrad.ops.primitives import Op
+from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.ops.shapes import Shape
 
 _next_serial = count().__next__
@@ -17,7 +17,8 @@ class Node:
     """An op applied to other nodes. Its value never changes; once computed, it becomes a BUFFER of that value.
 
     A plan asks who else refers to a node, to know which values to keep and which buffers to overwrite.
-    So a reference that outlives its use costs memory and copies: never cache nodes.
+    So a reference that outlives its use costs memory and copies: never cache nodes. And a reference must count
+    once for each reader, so two nodes never share one `srcs` tuple.
     """
 
     __slots__ = ("arg", "depth", "dtype", "op", "payload", "serial", "shape", "srcs")
@@ -57,3 +58,10 @@ class Node:
 def unshaped(node: Node) -> Node:
     """The node that holds the same elements in the same order. A reshape never needs memory of its own."""
     return node.srcs[0] if node.op is Op.RESHAPE else node
+
+
+def unmoved(node: Node) -> Node:
+    """The node that `node` is a view of."""
+    while node.op in MOVEMENT:
+        node = node.srcs[0]
+    return node

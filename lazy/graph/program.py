@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 from operator import attrgetter
 from sys import getrefcount
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from lazygrad.graph.node import Node
 from lazygrad.ops import dtypes
@@ -16,41 +21,54 @@ from lazygrad.ops.shapes import Shape
 # (op, the numbers of the steps it reads, arg, shape, dtype)
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType]
 
+_FIELDS = [attrgetter(name) for name in ("op", "arg", "shape", "dtype")]
+_SRCS, _SERIAL = attrgetter("srcs"), attrgetter("serial")
 
-class Program(NamedTuple):
+
+@dataclass(frozen=True)
+class Program:
     """Steps in the order they were asked for. BUFFER and SCALAR steps get their values at each run, in step order."""
 
-    steps: tuple[Step, ...]
+    # One of these is made and looked up for every read, so it is stored by column, which Python's builtins do fast.
+    columns: tuple[tuple[Any, ...], ...]  # every step's op, arg, shape and dtype
+    arities: tuple[int, ...]
+    edges: tuple[int, ...]  # the steps that each step reads, end to end
     roots: tuple[int, ...]  # the steps to compute: all different, and none a BUFFER or a RESHAPE
     # Steps that something outside the program still refers to. A plan may keep their values. It may overwrite a
     # BUFFER only if no held step that it leaves uncomputed is that buffer or reads it.
     held: frozenset[int]
 
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        edges = iter(self.edges)
+        rows = zip(self.arities, *self.columns, strict=True)
+        return tuple([(op, tuple(islice(edges, arity)), arg, shape, dtype) for arity, op, arg, shape, dtype in rows])
 
-def _count_readers(roots: Sequence[Node]) -> dict[Node, int]:
-    readers = dict.fromkeys(roots, 0)
-    stack = list(readers)
-    while stack:
-        for src in stack.pop().srcs:
-            if src in readers:
-                readers[src] += 1
-            else:
-                readers[src] = 1
-                stack.append(src)
-    return readers
+
+def in_order(roots: Sequence[Node]) -> list[Node]:
+    """All that `roots` depend on, in the order in which it was made."""
+    seen = set(roots)
+    nodes = list(seen)
+    for node in nodes:
+        for src in node.srcs:
+            if src not in seen:
+                seen.add(src)
+                nodes.append(src)
+    nodes.sort(key=_SERIAL)
+    return nodes
 
 
 def linearize(roots: Sequence[Node]) -> tuple[Program, list[Node]]:
     """The program that computes `roots`, and the node of each step."""
-    readers = _count_readers(roots)
+    nodes = in_order(roots)
     # Nothing else refers to this probe, so its count is what our own bookkeeping adds to every node.
-    readers[Node(Op.CONST, (), 0, (), dtypes.int32)] = 0
-    nodes = sorted(readers, key=attrgetter("serial"))
-    counts = list(map(getrefcount, nodes))
-    baseline = counts.pop()
+    nodes.append(Node(Op.CONST, (), 0, (), dtypes.int32))
+    references = np.fromiter(map(getrefcount, nodes), np.intp, len(nodes))
     nodes.pop()
-    number = {node: i for i, node in enumerate(nodes)}
-    look_up = number.__getitem__
-    steps = tuple([(node.op, tuple(map(look_up, node.srcs)), node.arg, node.shape, node.dtype) for node in nodes])
-    held = frozenset([i for i, node in enumerate(nodes) if counts[i] - baseline > readers[node]])
-    return Program(steps, tuple(map(look_up, roots)), held), nodes
+    number = dict(zip(nodes, range(len(nodes)), strict=True)).__getitem__
+    srcs = list(map(_SRCS, nodes))
+    edges = tuple(map(number, chain.from_iterable(srcs)))
+    readers = np.bincount(np.fromiter(edges, np.intp, len(edges)), minlength=len(nodes))
+    held = frozenset(np.flatnonzero(references[:-1] - references[-1] > readers).tolist())
+    columns = tuple([tuple(map(field, nodes)) for field in _FIELDS])
+    return Program(columns, tuple(map(len, srcs)), edges, tuple(map(number, roots)), held), nodes

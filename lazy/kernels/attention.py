@@ -22,7 +22,8 @@ from lazygrad.ops.primitives import Op
 
 LANES = 8
 FEW_QUERIES = 4
-UNROLL = 8
+UNROLL = 2  # more, and the loop outgrows the instruction cache
+FILL_UNROLL = 8
 Grid = list[list[Value]]
 
 
@@ -74,7 +75,7 @@ class _Rows(NamedTuple):
 
     node: Node
     array: Array
-    count: int
+    height: int
     quads: int
 
     def place(self, row: Expr, quad: Expr) -> Expr:
@@ -116,7 +117,7 @@ class _Block:
             source = scores.key_in_use(first + row) if are_keys else code.clamp(first + row, scores.queries)
             code.store(rows.array, rows.place(row, quad), scores.vector(rows.node, source, quad))
 
-        code.repeat(rows.count * rows.quads // self.shape.threads, copy, self.unroll)
+        code.repeat(rows.height * rows.quads // self.shape.threads, copy, FILL_UNROLL if code.limits.unroll else 1)
 
     def streamed(self, first: Expr) -> list[Expr]:
         return [first + self.lane + LANES * j for j in range(self.shape.streamed)]

@@ -7,56 +7,67 @@ casts, padding and sliding windows cost no copy.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Container
+from functools import partial
 
 from lazygrad.graph.node import Node
 from lazygrad.kernels import index as ix
-from lazygrad.kernels.evaluate import runs_along_second
-from lazygrad.kernels.group import as_product, part_length
+from lazygrad.kernels.group import Product, as_product, part_length
 from lazygrad.kernels.index import ZERO, Expr, Index, ceil_div
 from lazygrad.kernels.ir import Do, Value, literal
+from lazygrad.kernels.probe import loads_vectors, runs_along_second
 from lazygrad.kernels.stores import Spot, Writer
-from lazygrad.kernels.tiles import Tile
+from lazygrad.kernels.tiles import Problem, Tile
 
 _ZERO = literal(0.0, "f32")
 LONG_EPILOGUE = 12  # nodes; a longer one runs in a loop, or compiling it for every register takes seconds
 
 
+def _at(product: Product, side: int, batch: Expr, i: Expr, depth: Expr) -> Index:
+    """The index of an element of the first or second operand."""
+    return ix.assemble(product.shape, (product.batch, batch), ((product.m, product.n)[side], i), (product.k, depth))
+
+
+def problem_of(product: Product, loaded: Container[Node]) -> Problem:
+    sizes = product.sizes
+    along_k = [
+        runs_along_second(node, partial(_at, product, side, ZERO), (sizes[1 + side], sizes[3]), loaded)
+        for side, node in enumerate((product.a, product.b))
+    ]
+    return Problem(sizes, tuple(along_k))
+
+
 class _Slab:
     """One operand's way from memory, through registers, into a shared array of `depth` lines of `extent`."""
 
-    def __init__(
-        self, writer: Writer, tile: Tile, node: Node, at: Callable[[Expr, Expr], Index], extent: int, first: Expr
-    ) -> None:
-        self.writer, self.code, self.tile = writer, writer.code, tile
-        self.node, self.at, self.extent, self.first = node, at, extent, first
-        self.line = extent // 4 + 1  # in vectors; the spare one spreads a column over the memory's banks
+    def __init__(self, writer: Writer, tile: Tile, product: Product, side: int, batch: Expr, first: Expr) -> None:
+        self.writer, self.code, self.first = writer, writer.code, first
+        self.node, self.extent = ((product.a, tile.m), (product.b, tile.n))[side]
+        self.at = partial(_at, product, side, batch)
+        self.sizes = (product.sizes[1 + side], product.sizes[3])
+        self.line = self.extent // 4 + 1  # in vectors; the spare one spreads a column over the memory's banks
         self.array = self.code.share("slab", "f32", 4 * self.line * tile.depth * tile.buffers)
-        self.along_depth = True
-        self.sizes = (0, 0)
-        self.runs: list[tuple[Expr, Expr]] = []
         self.registers: list[Value] = []
-
-    def plan(self, sizes: tuple[int, int], probe_at: Callable[[Expr, Expr], Index]) -> None:
-        """Give each thread runs of four elements, in the direction in which the operand is contiguous."""
-        tile = self.tile
-        self.sizes = sizes
-        self.along_depth = runs_along_second(self.node, probe_at, sizes, self.writer.loaded)
-        per_line = (tile.depth if self.along_depth else self.extent) // 4
-        for turn in range(self.extent * tile.depth // 4 // tile.threads):
+        self.along_depth = problem_of(product, writer.loaded).along_k[side]
+        order = slice(None, None, 1 if self.along_depth else -1)
+        in_vectors = loads_vectors(
+            self.node, lambda *pair: _at(product, side, ZERO, *pair[order]), self.sizes[order], writer.loaded
+        )
+        # Neighbouring threads take neighbouring runs of (i, k), in the direction in which the operand is contiguous.
+        width = 4 if in_vectors else 1
+        per_line = (tile.depth if self.along_depth else self.extent) // width
+        self.runs: list[list[tuple[Expr, ...]]] = []
+        for turn in range(self.extent * tile.depth // width // tile.threads):
             run = self.code.thread + turn * tile.threads
-            line, start = run // per_line, run % per_line * 4
-            self.runs.append((line, start) if self.along_depth else (start, line))
-
-    def _elements(self, run: tuple[Expr, Expr]) -> list[tuple[Expr, Expr]]:
-        return [(run[0], run[1] + i) if self.along_depth else (run[0] + i, run[1]) for i in range(4)]
+            self.runs.append([(run // per_line, run % per_line * width + lane)[order] for lane in range(width)])
 
     def fetch(self, depth: Expr) -> None:
         code, (size, length) = self.code, self.sizes
         fetched = []
         for run in self.runs:
-            places = [(code.clamp(self.first + i, size), code.clamp(depth + k, length)) for i, k in self._elements(run)]
-            fetched.append(code.vector([self.writer.operand(self.node, self.at(*place)) for place in places]))
+            places = [(code.clamp(self.first + i, size), code.clamp(depth + k, length)) for i, k in run]
+            values = [self.writer.operand(self.node, self.at(*place)) for place in places]
+            fetched.append(values[0] if len(run) == 1 else code.vector(values))
         if not self.registers:
             self.registers = [code.declare("fetched", value) for value in fetched]
         else:
@@ -66,18 +77,16 @@ class _Slab:
     def stage(self, depth: Expr, first_line: Expr) -> None:
         code = self.code
         for run, register in zip(self.runs, self.registers, strict=True):
-            elements = self._elements(run)
+            lanes = [register] if len(run) == 1 else [register.at(lane) for lane in range(4)]
             # Terms past the end are zeroed here and not in `fetch`, where it would wait for the loads.
-            values = [
-                code.select(code.below(depth + k, self.sizes[1]), register.at(lane), _ZERO)
-                for lane, (_, k) in enumerate(elements)
-            ]
-            places = [(first_line + k) * (4 * self.line) + i for i, k in elements]
-            if self.along_depth:
-                for place, value in zip(places, values, strict=True):
-                    code.do(Do.STORE_LANE, code.index(place // 4), code.index(place % 4), value, detail=self.array)
-            else:
+            exists = [code.below(depth + k, self.sizes[1]) for _, k in run]
+            values = [code.select(*pair, _ZERO) for pair in zip(exists, lanes, strict=True)]
+            places = [(first_line + k) * (4 * self.line) + i for i, k in run]
+            if len(run) == 4 and not self.along_depth:
                 code.write(self.array, places, values)
+                continue
+            for place, value in zip(places, values, strict=True):
+                code.do(Do.STORE_LANE, code.index(place // 4), code.index(place % 4), value, detail=self.array)
 
     def read(self, line: Expr, thread: Expr, count: int) -> list[Value]:
         """A thread's `count` elements of one line, as vectors that are spread evenly over it."""
@@ -106,15 +115,7 @@ def write_contraction(writer: Writer) -> None:
     part, batch, *corner = ix.unflatten(number, groups)
     top, left = corner[order[0]] * tile.m, corner[order[1]] * tile.n
 
-    def slab(operand: Node, axes: tuple[int, ...], size: int, extent: int, first: Expr) -> _Slab:
-        def at(i: Expr, depth: Expr, batch: Expr = batch) -> Index:
-            return ix.assemble(product.shape, (product.batch, batch), (axes, i), (product.k, depth))
-
-        result = _Slab(writer, tile, operand, at, extent, first)
-        result.plan((size, k), lambda i, depth: at(i, depth, ZERO))
-        return result
-
-    a, b = slab(product.a, product.m, m, tile.m, top), slab(product.b, product.n, n, tile.n, left)
+    a, b = _Slab(writer, tile, product, 0, batch, top), _Slab(writer, tile, product, 1, batch, left)
     y, x = _place(thread, tile)
     zeros = code.vector([_ZERO] * 4)
     sums = [[code.declare("sum", zeros) for _ in range(tile.columns // 4)] for _ in range(tile.rows)]

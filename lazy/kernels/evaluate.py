@@ -5,12 +5,12 @@ The recursion is bounded, since the scheduler caps the nodes between a kernel's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 
-from lazygrad.graph.node import Node
+from lazygrad.graph.node import Node, unmoved
 from lazygrad.kernels import index as ix
 from lazygrad.kernels.code import Code
-from lazygrad.kernels.index import ZERO, Expr, Index
+from lazygrad.kernels.index import Expr, Index
 from lazygrad.kernels.ir import (
     FALSE,
     FAULT,
@@ -23,7 +23,6 @@ from lazygrad.kernels.ir import (
     literal,
     type_of,
 )
-from lazygrad.kernels.limits import Limits
 from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.ops.shapes import Shape
 
@@ -62,7 +61,7 @@ class Evaluator:
     def compute(self, node: Node, index: Index) -> Value:
         code, op, type = self.code, node.op, type_of(node.dtype)
         if op is Op.CONST:
-            return literal(node.arg, type)
+            return code.op(Do.ZERO, type=type) if type == "f32" and node.arg == 0 else literal(node.arg, type)
         if op is Op.SCALAR:
             return code.op(Do.SCALAR, type=type, detail=self.scalars.get(node, 0))
         if op is Op.IOTA:
@@ -85,6 +84,8 @@ class Evaluator:
         if op is Op.WHERE:
             return code.select(*args)
         result = args[0] if op in (Op.CAST, Op.BITCAST) and args[0].type == type else code.op(op, *args, type=type)
+        if op is Op.CAST and type == "f32" and args[0].type != type and unmoved(node.srcs[0]).op in (Op.CONST, Op.IOTA):
+            result = code.op(Op.ADD, result, code.op(Do.ZERO, type=type))  # it may be a constant 0
         if node.dtype.itemsize < 4 and type != "bool" and op not in _EXACT:
             result = code.op(Do.NARROW, result, detail=node.dtype)
         return result
@@ -152,42 +153,3 @@ class Evaluator:
             if self.healthy is not None:
                 code.assign(self.healthy, FALSE)
         return clamped
-
-
-class Probe(Evaluator):
-    """An evaluator whose code is thrown away. It tells where a computation reads the nodes in memory."""
-
-    def __init__(self, loaded: Container[Node]) -> None:
-        super().__init__(Code(Limits()), {}, {})
-        self.loaded = loaded
-        self.reads: list[tuple[Node, Expr]] = []
-
-    def load(self, node: Node, position: Expr) -> Value:
-        self.reads.append((node, position))
-        return Value(f"read{len(self.reads)}", type_of(node.dtype))
-
-    def symbol(self, name: str, count: int) -> Expr:
-        return self.code.variable(Value(name, "u32"), count)
-
-
-def runs_along_second(node: Node, at: Callable[[Expr, Expr], Index], sizes: Shape, loaded: Container[Node]) -> bool:
-    """Whether the memory behind `node` is contiguous along the second coordinate of `at`, rather than the first."""
-    if 1 in sizes:
-        return sizes[0] == 1
-
-    def reads(first: int, second: int) -> dict[Node, Expr]:
-        probe = Probe(loaded)
-        probe.operand(node, at(Expr(first), Expr(second)))
-        return dict(probe.reads)
-
-    def neighbours(a: dict[Node, Expr], b: dict[Node, Expr]) -> int:
-        gaps = [(read, b.get(read, ZERO) - position) for read, position in a.items()]
-        return sum(read.size for read, gap in gaps if not gap.terms and abs(gap.const) == 1)
-
-    # Look in the middle too, since padding hides the order at the edges.
-    along_first = along_second = 0
-    for first, second in ((0, 0), ((sizes[0] - 1) // 2, (sizes[1] - 1) // 2)):
-        here = reads(first, second)
-        along_first += neighbours(here, reads(first + 1, second))
-        along_second += neighbours(here, reads(first, second + 1))
-    return along_second >= along_first

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import Node
 from lazygrad.kernels.attention import write_attention
 from lazygrad.kernels.code import Code, prune
 from lazygrad.kernels.contraction import write_contraction
@@ -17,8 +17,9 @@ from lazygrad.kernels.reduce import write_reduce
 from lazygrad.kernels.scatter import write_scatter
 from lazygrad.kernels.sort import write_scan, write_sort
 from lazygrad.kernels.stores import Writer
-from lazygrad.ops.primitives import Op
+from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 
+_UNNAMED = LEAVES | MOVEMENT | {Op.STORE, Op.BITCAST}
 _SKELETONS = {
     "map": write_map,
     "reduce": write_reduce,
@@ -87,7 +88,8 @@ def _name(group: Group) -> str:
     if group.reductions:
         return f"{'_'.join(node.arg.kind for node in group.reductions)}_{group.rows}x{group.columns}"
     if group.skeleton == "map":
-        return f"{unshaped(group.members[-1].node).op.name.lower()}_{group.rows}"
+        ops = [node.op for node in sorted(group.nodes, key=lambda node: node.serial) if node.op not in _UNNAMED]
+        return f"{'_'.join([op.name.lower() for op in dict.fromkeys(ops)][-3:]) or 'copy'}_{group.rows}"
     return f"{group.skeleton}_{'x'.join(map(str, first.shape))}"
 
 
@@ -104,7 +106,7 @@ def generate(call: Call, limits: Limits) -> Kernel:
     _SKELETONS[group.skeleton](writer)
     if code.loop_steps > limits.loop_steps:
         raise RuntimeError(
-            f"{_name(group)} is too large for this driver, which ends a thread's loops after {limits.loop_steps:,} steps"
+            f"{_name(group)} is too large: this driver ends a thread's loops after {limits.loop_steps:,} steps"
         )
     checks = call.guarded or any(node.op is Op.CHECK for node in group.nodes)
     return Kernel(

@@ -64,6 +64,7 @@ class Do(Enum):
     __hash__ = object.__hash__
 
     COPY = auto()
+    ZERO = auto()  # 0.0, hidden from compilers that would fold `x * 0.0` or `x / 0.0` wrongly
     NOT = auto()
     IS_NAN = auto()
     FMA = auto()  # (a, b, c); `a` may be one number where the others are vectors
@@ -112,3 +113,7 @@ class Kernel:
     body: Sequence[Statement]
     flops: int = 0  # of products and attention alone
     constants: tuple[int, ...] = ()  # the last of the parameters, which are the same at each launch
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.size * array.dtype.itemsize for array in self.buffers)

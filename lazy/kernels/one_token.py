@@ -9,21 +9,24 @@ from lazygrad.kernels.scores import LOWEST, NOUGHT, Scores
 from lazygrad.kernels.stores import Writer
 from lazygrad.ops.primitives import Op
 
-THREADS = 512
-LANES = 16  # threads that share a key
+THREADS = 1024  # at most
+LANES = 8  # threads that share a key
 IN_FLIGHT = 4  # vectors of k, and of v, that a thread loads before it waits for any
 
 
 def write_one_token(writer: Writer) -> None:
     code, limits = writer.code, writer.code.limits
-    q, _, v = writer.group.members[0].node.srcs[:3]
+    q, k, v = writer.group.members[0].node.srcs[:3]
     lanes = min(LANES, limits.subgroup, power_of_two(ceil_div(max(q.shape[3], v.shape[3]), 4)))
     q_quads, v_quads = (ceil_div(node.shape[3], 4 * lanes) for node in (q, v))
     line = 4 * lanes * v_quads + 1  # a subgroup's sums, then its total weight
-    threads = min(THREADS if limits.unroll else 32, limits.threads)
+    keys_each = max(1, IN_FLIGHT // max(q_quads, v_quads))
+    # Enough threads to cover a full cache in two steps, if there are too few queries to fill the device.
+    wanted = min(k.shape[2] * lanes // (2 * keys_each), 2048 * limits.units * q.shape[3] // q.size)
+    threads = min(max(power_of_two(wanted), 32), THREADS if limits.unroll else 32, limits.threads)
     while 4 * (line + 2 * lanes) * threads // limits.subgroup > limits.shared_bytes:
         threads //= 2
-    teams, keys_each = threads // lanes, max(1, IN_FLIGHT // max(q_quads, v_quads))
+    teams = threads // lanes
 
     number, thread = code.launch(q.size // q.shape[3], threads)
     batch, head, query = unflatten(number, q.shape[:3])

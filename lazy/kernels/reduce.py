@@ -13,15 +13,16 @@ from typing import NamedTuple
 from lazygrad.graph.node import Node
 from lazygrad.kernels import combine
 from lazygrad.kernels.combine import Merge, Partial
-from lazygrad.kernels.evaluate import runs_along_second
 from lazygrad.kernels.group import Group, as_product, part_length, reduced_index, reduced_length
 from lazygrad.kernels.index import ZERO, Expr, ceil_div, power_of_two
 from lazygrad.kernels.ir import Value, literal, type_of
 from lazygrad.kernels.limits import Limits
+from lazygrad.kernels.probe import runs_along_second
 from lazygrad.kernels.stores import Spot, Writer
 from lazygrad.ops.primitives import Op, identity
 
 IN_REGISTERS = 32  # elements of a row that one lane may hold
+PART = 1 << 15  # columns in one part of a very long row
 _OPS = {"sum": Op.ADD, "prod": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 
 
@@ -44,7 +45,7 @@ def choose_parts(node: Node, loaded: Container[Node], limits: Limits) -> int:
     if columns <= 256 or (columns <= 8192 and rows * columns < 1 << 20):
         return 1
     if _along_columns(node, loaded):
-        return 1 if columns <= 1 << 17 else ceil_div(columns, 1 << 15)
+        return 1 if columns <= 1 << 17 else ceil_div(columns, PART)
     to_fill = min(ceil_div(4 * limits.units * 32, rows), columns // 128) if rows >= 32 else columns // 4096
     return max(to_fill, ceil_div(columns, 8192), 1)
 
@@ -61,7 +62,9 @@ def _geometry(group: Group, loaded: Container[Node], limits: Limits) -> Geometry
         width = 4 if columns % 4 == 0 else 1
         items = columns // width
         most = min(limits.threads, 1024 if limits.unroll and fits(1024, 1, 1) else 256)
-        lanes = min(power_of_two(ceil_div(columns, IN_REGISTERS)), most)
+        # A product's lanes are best kept within one subgroup. Other rows gain from holding fewer registers.
+        each = IN_REGISTERS if as_product(first) else IN_REGISTERS * 3 // 4
+        lanes = min(power_of_two(ceil_div(columns, each)), most)
         while 2 * lanes <= min(items, most) and (
             lanes < 8
             or (lanes < limits.subgroup and rows * lanes < 4 * busy)

@@ -30,6 +30,11 @@ class Tile(NamedTuple):
         return 4 * self.buffers * self.depth * (self.m + self.n + 8)
 
 
+class Problem(NamedTuple):
+    sizes: Shape  # (batch, m, n, k)
+    along_k: tuple[bool, ...]  # for each operand: whether its memory is contiguous along the sum
+
+
 class Tiling(NamedTuple):
     tile: Tile
     parts: int  # above 1, the sum is split, and a second kernel adds up the parts
@@ -37,14 +42,14 @@ class Tiling(NamedTuple):
 
 # Each with its speed on a full device, as a share of the best.
 TILES = {
-    Tile(128, 128, 16, 8, 8): 1.0,
-    Tile(128, 128, 8, 8, 8): 0.9,
-    Tile(128, 64, 16, 8, 8): 0.92,
-    Tile(64, 128, 16, 8, 8): 0.92,
-    Tile(64, 64, 16, 4, 4): 0.65,
-    Tile(32, 32, 16, 4, 4): 0.45,
-    Tile(16, 64, 16, 4, 4): 0.4,
-    Tile(64, 16, 16, 4, 4): 0.4,
+    Tile(128, 128, 16, 8, 8, buffers=2): 1.0,
+    Tile(96, 128, 16, 12, 8, buffers=2): 0.93,
+    Tile(128, 64, 16, 8, 8): 0.89,
+    Tile(64, 64, 16, 8, 8, buffers=2): 0.85,
+    Tile(64, 64, 16, 4, 4): 0.7,
+    Tile(32, 32, 16, 4, 4): 0.55,
+    Tile(16, 64, 16, 4, 4): 0.5,
+    Tile(64, 16, 16, 4, 4): 0.5,
 }
 
 
@@ -65,9 +70,10 @@ def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     return each * turns + adding_up
 
 
-def candidates(sizes: Shape, limits: Limits) -> list[Tiling]:
+def candidates(problem: Problem, limits: Limits) -> list[Tiling]:
     """The tilings that fit the device, most promising first."""
+    sizes = problem.sizes
     fewest = ceil_div(sizes[3], LONGEST_SUM)
-    counts = [fewest * n for n in (1, 2, 3, 4, 6, 8, 12, 16, 32, 64) if n == 1 or fewest * n * 64 <= sizes[3]]
+    counts = [fewest * n for n in (1, 2, 3, 4, 5, 7, 11, 16, 24, 32, 64, 128) if n == 1 or fewest * n * 64 <= sizes[3]]
     tiles = [tile for tile in TILES if tile.shared_bytes <= limits.shared_bytes and tile.threads <= limits.threads]
     return sorted([Tiling(tile, n) for tile in tiles for n in counts], key=lambda tiling: _cost(tiling, sizes, limits))

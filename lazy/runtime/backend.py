@@ -83,6 +83,12 @@ class Backend(ABC):
             self._plans.put(program, executable, weight=len(program.steps) + 100)
         return executable
 
+    def flush(self) -> None:  # noqa: B027 - most backends hold nothing back
+        """Start any work that is being held back."""
+
+    def forget_plans(self) -> None:
+        self._plans = BoundedCache(PLAN_CACHE_STEPS)
+
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...
 

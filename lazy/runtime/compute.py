@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,20 @@ from lazygrad.graph.node import Node, unshaped
 from lazygrad.graph.program import linearize
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
-from lazygrad.runtime.backend import integer_bounds
+from lazygrad.runtime.backend import Backend, integer_bounds
 from lazygrad.runtime.devices import Device, lock
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Pause the garbage collector. Graphs have no cycles, and searching them for some doubles the time to build them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def pending(nodes: Iterable[Node]) -> list[Node]:
@@ -23,7 +37,7 @@ def pending(nodes: Iterable[Node]) -> list[Node]:
 
 def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -> None:
     """Compute `nodes` in one plan. It starts the work and does not wait for it."""
-    with lock:
+    with lock, no_collection():
         roots = pending(nodes)
         if not roots:
             return
@@ -35,14 +49,19 @@ def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -
         results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
         for step, result in zip(executable.outputs, results, strict=True):
             order[step].become(result)
+        del order, program  # freed now, they are not there for the collector to walk
 
 
 def upload(array: NDArray[Any], dtype: DType, device: Device) -> Node:
     """A node with a copy of `array`, whose values the caller has checked to fit `dtype`."""
+    return upload_to(array, dtype, device._backend)
+
+
+def upload_to(array: NDArray[Any], dtype: DType, backend: Backend) -> Node:
     with np.errstate(over="ignore"):
         array = np.asarray(array, dtype.storage, order="C")
     with lock:
-        buffer = device._backend.upload(array)
+        buffer = backend.upload(array)
     buffer.bounds = integer_bounds(array)
     return Node(Op.BUFFER, (), None, array.shape, dtype, buffer)
 

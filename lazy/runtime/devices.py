@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import entry_points
 from threading import RLock
 from types import ModuleType
@@ -43,6 +44,8 @@ class Device:
         kind = _ALIASES.get(match[1], match[1]) if match else ""
         if not match or (kind not in _BUILT_IN and kind not in _backend_names()):
             raise RuntimeError(f"unknown device {name!r}: use one of {', '.join(_backend_names())}, or wgpu:N")
+        if match[1] == "cpu":
+            _mention_gpu()
         key = kind, int(match[2] or 0) if index is None else index
         if key not in _known:
             device = super().__new__(cls)
@@ -74,6 +77,18 @@ class Device:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Device, (str(self),)
+
+
+@cache
+def _mention_gpu() -> None:
+    """Scripts written for PyTorch choose "cpu" when they find no CUDA, and would leave the GPU idle unawares."""
+    adapters = backend_module("wgpu").list_devices()
+    if adapters and adapters[0].type != "cpu":
+        print(
+            f'lazygrad: "cpu" is the numpy backend, but {adapters[0].name} is here too: use "wgpu" for it, '
+            'or "numpy" to stay on the CPU without this notice',
+            file=sys.stderr,
+        )
 
 
 def _backend_names() -> list[str]:
@@ -157,7 +172,10 @@ def synchronize(device: str | Device | None = None) -> None:
 
 def stats(device: str | Device | None = None) -> Stats:
     """A snapshot of the counters of `device`, or of the default device."""
-    return replace(resolve(device)._backend.stats)
+    backend = resolve(device)._backend
+    with lock:
+        backend.flush()
+        return replace(backend.stats)
 
 
 def reset_peak_memory_stats(device: str | Device | None = None) -> None:

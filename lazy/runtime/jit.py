@@ -13,7 +13,7 @@ from lazygrad.frontend.autograd import is_grad_enabled, no_grad
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node
 from lazygrad.runtime.cache import BoundedCache
-from lazygrad.runtime.cell import Cell, watching
+from lazygrad.runtime.cell import Cell, realize_cells, watching
 from lazygrad.runtime.compute import compute
 from lazygrad.runtime.devices import Device, lock
 from lazygrad.runtime.recorder import Recorder
@@ -118,9 +118,7 @@ class _Jitted:
 
     def record(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[Recording | None, Any, list[Tensor]]:
         recorder = Recorder()
-        _compute_together(tensors)
-        stand_ins = {id(tensor): recorder.add_argument(tensor) for tensor in tensors}
-        args, kwargs = _map((args, kwargs), lambda value: stand_ins.get(id(value), value))
+        args, kwargs = _with_stand_ins((args, kwargs), tensors, recorder)
         outputs: list[tuple[Node, Device]] = []
 
         def take(value: Any) -> Any:
@@ -143,9 +141,8 @@ class _Jitted:
             raise
         finally:
             watching.watcher = None
-        del args, kwargs, stand_ins
-        for tensor, _ in grads:
-            tensor._grad = None
+        del args, kwargs
+        _drop_grads(grads)
         devices = {cell.device for cell in recorder.inputs} | {device for _, device in outputs}
         if len(devices) != 1 or _left_state(recorder):
             return None, layout, _run_once(recorder, outputs, grads)
@@ -157,9 +154,15 @@ class _Jitted:
         return recording, layout, recording.run(cells, tensors, recording.scalars)
 
 
-def _compute_together(tensors: list[Tensor]) -> None:
-    for device in {tensor.device for tensor in tensors}:
-        compute([tensor._cell.node for tensor in tensors if tensor.device is device], device)
+def _with_stand_ins(arguments: Any, tensors: list[Tensor], recorder: Recorder) -> Any:
+    realize_cells(tensor._cell for tensor in tensors)
+    stand_ins = {id(tensor): recorder.add_argument(tensor) for tensor in tensors}
+    return _map(arguments, lambda value: stand_ins.get(id(value), value))
+
+
+def _drop_grads(grads: list[tuple[Tensor, Node | None]]) -> None:
+    for tensor, _ in grads:
+        tensor._grad = None
 
 
 def _left_state(recorder: Recorder) -> bool:
@@ -206,8 +209,7 @@ def _run_once(
     except IndexError:
         for cell, node in before:
             cell.node = node or cell.node
-        for tensor, _ in grads:
-            tensor._grad = None
+        _drop_grads(grads)
         raise
     return results
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +27,14 @@ from lazygrad.schedule.memory import size_class
 from lazygrad.schedule.plan import Plan, check_size, schedule
 from lazygrad.schedule.reductions import ChooseTiling
 
+PATIENCE = 4  # runs
 MAX_MIRRORED, MIRROR_BYTES = 8, 2048  # small results travel to the host with the submit that computes them
+
+
+# A plan is one submit unless it is longer than this, counting a byte as 10 operations. Then the device can start
+# while the host is still recording, and a desktop's watchdog never sees one long job.
+SUBMIT_OPERATIONS = 2e11
+SHORT_OPERATIONS = 2.5e10
 
 
 class Compiled(NamedTuple):
@@ -42,6 +49,7 @@ class Batch(NamedTuple):
     parameters: tuple[Any, bytes] | None = None  # what to write to a parameter buffer first
     clears_fault: bool = False  # whether to forget that a check failed in an earlier run
     reads: Sequence[tuple[Memory, int]] = ()  # buffers to send to the host, with their bytes: multiples of 4
+    is_short: bool = False  # whether it may wait to go with the next, while the device is busy
 
 
 class KernelBackend(Backend):
@@ -104,11 +112,12 @@ class KernelBackend(Backend):
     def compile(self, program: Program) -> Executable:
         return PlanRunner(self, schedule(program, self.limits, self.choose_tiling))
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Compiled]:
+    def load(self, kernels: Sequence[Kernel], exact: bool = False) -> list[Compiled]:
         """Compile those of a plan's kernels that are new, all at once."""
         found = {kernel: self._compiled.get(kernel) for kernel in kernels}
         plan = next(self._plans_seen)
-        general = {kernel: self._generalize(kernel, plan) for kernel, compiled in found.items() if compiled is None}
+        unseen = [kernel for kernel, compiled in found.items() if compiled is None]
+        general = {kernel: kernel if exact else self._generalize(kernel, plan) for kernel in unseen}
         sources = {kernel: self.source(each) for kernel, each in general.items()}
         pipelines = {source: self._pipelines.get(source) for source in sources.values()}
         new = {source: general[kernel] for kernel, source in sources.items() if pipelines[source] is None}
@@ -137,7 +146,9 @@ class KernelBackend(Backend):
 
     def download(self, buffer: Buffer, size: int, dtype: DType) -> NDArray[Any]:
         assert isinstance(buffer, PooledBuffer)
-        mirror, buffer.mirror = buffer.mirror, None
+        if buffer.on_read is not None:
+            buffer.on_read()
+        mirror, buffer.mirror, buffer.on_read = buffer.mirror, None, None
         if mirror is not None:
             return np.frombuffer(mirror[0](), dtype.storage, size, mirror[1]).copy()
         result = np.empty(size, dtype.storage)
@@ -182,6 +193,21 @@ class _Parameters:
         return np.concatenate([np.where(self._is_float, floats, integers), self._constants])[self._places].tobytes()
 
 
+def _operations(kernel: Kernel) -> int:
+    return kernel.flops + 10 * kernel.nbytes
+
+
+def _cuts(plan: Plan) -> list[int]:
+    """Where each submit starts, and where the last ends."""
+    cuts, operations = [0], 0
+    for i, launch in enumerate(plan.launches):
+        if operations > SUBMIT_OPERATIONS:
+            cuts.append(i)
+            operations = 0
+        operations += _operations(launch.kernel)
+    return [*cuts, len(plan.launches)]
+
+
 class PlanRunner(Executable):
     def __init__(self, backend: KernelBackend, plan: Plan) -> None:
         self._backend, self._plan = backend, plan
@@ -190,6 +216,9 @@ class PlanRunner(Executable):
         self._sizes = tuple(map(backend.rounded, plan.sizes))
         self._slots = tuple(plan.outputs.values())
         self._scratch = sorted(set(range(plan.inputs, plan.inputs + len(plan.sizes))).difference(self._slots))
+        self._cuts = _cuts(plan)
+        self._is_short = sum(_operations(launch.kernel) for launch in plan.launches) < SHORT_OPERATIONS
+        self._runs_unread = 0
         self.outputs = tuple(plan.outputs)
         self.overwrites = plan.overwrites
         self._bound: BoundedCache[tuple[Memory, ...], list[Any]] = BoundedCache(8)
@@ -217,9 +246,15 @@ class PlanRunner(Executable):
             upload = None if written is not None and written[1] == data else (parameters.buffer, data)
             # Only a tuple is sure to hold the same numbers when it comes again.
             written, parameters.written = (scalars if isinstance(scalars, tuple) else [], data), None
-        batch, wait = Batch(dispatches, upload, self._plan.guards, reads), None
-        if backend.on_timed is None:
+        batch, wait = Batch(dispatches, upload, self._plan.guards, reads, self._is_short), None
+        if backend.on_timed is None and len(self._cuts) == 2:
             wait = backend.submit(batch)
+        elif backend.on_timed is None:
+            for start, end in pairwise(self._cuts):
+                part = batch if start == 0 else Batch(())
+                wait = backend.submit(
+                    part._replace(dispatches=dispatches[start:end], reads=reads * (end == len(dispatches)))
+                )
         else:
             for launch, seconds in zip(self._plan.launches, backend.time(batch), strict=True):
                 backend.on_timed(launch.kernel, seconds)
@@ -227,11 +262,17 @@ class PlanRunner(Executable):
         backend.stats.launches += len(dispatches)
         return wait
 
+    def _note_read(self) -> None:
+        self._runs_unread = 0
+
     def run(self, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
         pool, nbytes = self._backend.pool, self._plan.output_bytes
         fresh = pool.take(self._sizes)
         memory = (*[buffer.memory for buffer in inputs], *fresh)
         mirrored = [i for i in reads if 0 < nbytes[i] <= MIRROR_BYTES][:MAX_MIRRORED]
+        # A copy to the host costs a submit, so a plan whose results are left on the device stops sending them.
+        mirrored = mirrored if self._runs_unread < PATIENCE else []
+        self._runs_unread += 1
         copies = [(memory[self._slots[i]], round_up(nbytes[i], 4)) for i in mirrored]
         try:
             wait = self._submit(memory, scalars, copies)
@@ -245,6 +286,8 @@ class PlanRunner(Executable):
         for slot in self._slots:
             if slot < len(inputs):
                 inputs[slot].memory = None
+        for i in reads:
+            results[i].on_read = self._note_read
         start = 0
         for i, (_, length) in zip(mirrored, copies, strict=True):
             results[i].mirror = None if wait is None else (wait, start)

@@ -34,6 +34,8 @@ class Pool:
         # Buffers die at any moment and on any thread, so they only queue up here.
         self._returned: deque[Memory] = deque()
         self._clock = count()
+        # Without this, the garbage collector would finalize the handle of a buffer that dies in a reference cycle.
+        self._all: set[Memory] = set()
         self._total = self._most_used = 0
 
     def give_back(self, memory: Memory) -> None:
@@ -70,7 +72,8 @@ class Pool:
         self._trim(int(SLACK * self._most_used) + SPARE - missing)
         for i, size in enumerate(sizes):
             if taken[i] is None:
-                taken[i] = Memory(self._allocate_or_trim(size, sum(sizes)), size, next(self._clock))
+                taken[i] = memory = Memory(self._allocate_or_trim(size, sum(sizes)), size, next(self._clock))
+                self._all.add(memory)
                 self._total += size
 
     def _allocate_or_trim(self, size: int, wanted: int) -> Any:
@@ -93,6 +96,7 @@ class Pool:
             if self._total <= total:
                 break
             self._idle[memory.size].remove(memory)
+            self._all.remove(memory)
             self._total -= memory.size
             self._free(memory.handle)
 
@@ -100,6 +104,7 @@ class Pool:
 class PooledBuffer(Buffer):
     # A copy that is on its way to the host: something that waits for the bytes, and where in them it starts.
     mirror: tuple[Callable[[], bytes], int] | None = None
+    on_read: Callable[[], None] | None = None
 
     def __init__(self, memory: Memory, pool: Pool) -> None:
         self.memory: Memory | None = memory  # None once a plan has written another value over it

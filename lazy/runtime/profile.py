@@ -67,8 +67,7 @@ class Profile:
             json.dump({"traceEvents": events}, file)
 
     def _add(self, kernel: Kernel, seconds: float) -> None:
-        nbytes = sum(array.size * array.dtype.itemsize for array in kernel.buffers)
-        self.kernels.append(KernelTime(kernel.name, seconds, nbytes, kernel.flops))
+        self.kernels.append(KernelTime(kernel.name, seconds, kernel.nbytes, kernel.flops))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from sys import getrefcount
 from typing import Any
 
@@ -71,9 +72,10 @@ class Recording:
         self._frozen = [node for node in buffers if node not in owner]
         owner |= {node: len(cells) + i for i, node in enumerate(self._frozen)}
         self._inputs = [owner[node] for node in buffers]
+        self._reads_grads = any(len(recorder.arguments) <= i < len(cells) - len(closed) for i in self._inputs)
         replaced = set(self._written)
         held = [i for i, node in enumerate(nodes) if node.op is _BUFFER and owner[node] not in replaced]
-        self.program = program._replace(held=frozenset(held))
+        self.program = replace(program, held=frozenset(held))
 
         place = {node: i for i, node in enumerate(node for node in nodes if node.op is Op.SCALAR)}
         self.scalars: Sequence[Number] = tuple(node.payload for node in place)
@@ -138,20 +140,27 @@ class Recording:
             if _references(cells[i]) > _ALONE or cells[i].node.op is not _BUFFER:
                 cells[i].node = copied(cells[i])  # something else still needs the old value
                 buffers[i] = cells[i].node.payload
-        # The old gradients go first, so that their memory can hold the new ones.
-        graded = [(reference(), is_set) for reference, is_set in self._grads_written]
-        if not self._grads_read:
-            for tensor, _ in graded:
-                tensor._grad = None  # type: ignore[union-attr]
-        computed = self._executable.run([buffers[i] for i in self._inputs], scalars, self._outputs)
+        inputs, written = [buffers[i] for i in self._inputs], [cells[i] for i in self._written]
+        # Gradients that are replaced go first, so that their memory can hold the new ones.
+        del buffers, cells[:]
+        graded: list[tuple[Any, bool]] = [(reference(), is_set) for reference, is_set in self._grads_written]
+        needed = [(tensor, tensor._grad) for tensor, _ in graded] if self._reads_grads else []
+        for tensor, _ in graded:
+            tensor._grad = None
+        try:
+            computed = self._executable.run(inputs, scalars, self._outputs)
+        except BaseException:
+            for tensor, grad in needed:
+                tensor._grad = grad
+            raise
         results = iter(
             [Node(_BUFFER, (), None, *form, buffer) for form, buffer in zip(self._results, computed, strict=False)]
         )
         outputs = [Tensor._wrap(next(results), device) for _ in self._outputs]
         for tensor, is_set in graded:
-            tensor._grad = Tensor._wrap(next(results), device) if is_set else None  # type: ignore[union-attr]
-        for i, node in zip(self._written, results, strict=True):
-            cells[i].node = node
+            tensor._grad = Tensor._wrap(next(results), device) if is_set else None
+        for i, cell, node in zip(self._written, written, results, strict=True):
+            cell.node = node
             if i < len(arguments) and arguments[i]._views:
                 with no_grad():
                     arguments[i].detach().copy_(Tensor._wrap(node, device))

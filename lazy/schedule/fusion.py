@@ -10,11 +10,11 @@ from itertools import count
 from math import prod
 
 from lazygrad.graph.node import Node, unshaped
-from lazygrad.kernels.evaluate import Probe
 from lazygrad.kernels.group import Group, Member, Skeleton, part_length, reduced_index
 from lazygrad.kernels.index import ZERO, Expr, unflatten
 from lazygrad.kernels.ir import literal
 from lazygrad.kernels.limits import Limits
+from lazygrad.kernels.probe import Probe
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.reductions import Work
 from lazygrad.schedule.storage import Storage, bindings

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import attrgetter
 
 from lazygrad.graph import build
 from lazygrad.graph.build import Span
 from lazygrad.graph.node import Node
-from lazygrad.graph.program import Program
+from lazygrad.graph.program import Program, in_order
 from lazygrad.kernels import scatter
 from lazygrad.kernels.group import as_product
 from lazygrad.kernels.index import ceil_div
@@ -45,18 +43,7 @@ def lower(program: Program, limits: Limits) -> Lowered:
             node = _REWRITES[op](node, limits)
             node = node if node.op is op else build.store(node)
         steps.append(node)
-    return Lowered(in_order(steps[root] for root in program.roots), steps, leaves[Op.SCALAR])
-
-
-def in_order(roots: Iterable[Node]) -> list[Node]:
-    seen = set(roots)
-    todo = list(seen)
-    while todo:
-        for src in todo.pop().srcs:
-            if src not in seen:
-                seen.add(src)
-                todo.append(src)
-    return sorted(seen, key=attrgetter("serial"))
+    return Lowered(in_order([steps[root] for root in program.roots]), steps, leaves[Op.SCALAR])
 
 
 def _int(value: int) -> Node:

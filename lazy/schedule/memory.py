@@ -12,6 +12,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.schedule.fusion import Reads
 from lazygrad.schedule.storage import Storage
 
+BRIEF = 4  # kernels
 Reuse = dict[Node, Node]  # an output, and the node whose buffer it is written into
 
 
@@ -34,18 +35,30 @@ def _copy_of(base: Node, member: Member, storage: Storage) -> Group:
     return Group("map", base.size, members=[Member(copy)], inputs={base: None}, nodes={copy}, outputs=[Member(copy)])
 
 
+def _checked(group: Group) -> set[Node]:
+    """What the group's checks of indices read. Spare threads repeat a neighbour's check, so it must not change."""
+    seen, todo = set(), [node for node in group.nodes if node.op is Op.CHECK]
+    while todo:
+        node = todo.pop()
+        if node not in seen:
+            seen.add(node)
+            todo += node.srcs if node in group.nodes else ()
+    return seen
+
+
 def _overwrites(group: Group, dying: set[Node], storage: Storage) -> Reuse:
     """Pair outputs with inputs that are read for the last time, and only where that output is written."""
     outputs = [member for member in group.outputs if not member.in_place]
     fitting = {(member.node.size, member.node.dtype) for member in outputs}
-    dying = {node for node in dying if (node.size, node.dtype) in fitting}
+    dying = {node for node in dying if (node.size, node.dtype) in fitting} - _checked(group)
     if not dying or group.skeleton not in ("map", "reduce", "contraction"):
         return {}
     levels: dict[Node, set[bool | None]] = defaultdict(set)  # per_column for a read at that level's own position
     first_reads: dict[Node, list[Node]] = {}
     for member in group.members:
         reads = Reads(group, member, storage)
-        first_reads[member.node] = [node for node, _ in reads.pairs]
+        through = [each for node, _ in reads.pairs for each in first_reads.get(node, [node])]
+        first_reads[member.node] = list(dict.fromkeys(through))
         for node, at in reads.pairs:
             by_other_threads = group.skeleton == "contraction" and member.node.op is Op.REDUCE
             levels[node].add(None if by_other_threads else False if at == reads.row else at == reads.element or None)
@@ -117,9 +130,9 @@ def assign_slots(steps: list[tuple[Group, Reuse]], inputs: list[Node], kept: Ite
             tenant = first[member.node]
             if tenant not in slots.of:
                 size = size_class(tenant.nbytes)
-                roomy = [
-                    each for each in free if free[each] and size <= each <= size * (1.5 if tenant in lasting else 4)
-                ]
+                # A brief tenant may borrow a much larger buffer, but one that stays would waste it.
+                is_brief = tenant not in lasting and leaves_at[tenant] - time <= BRIEF
+                roomy = [each for each in free if free[each] and size <= each <= size * (16 if is_brief else 1.4)]
                 if roomy:
                     slots.of[tenant] = free[min(roomy)].pop()
                 else:

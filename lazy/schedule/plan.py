@@ -76,7 +76,7 @@ def schedule(program: Program, limits: Limits, choose: ChooseTiling | None = Non
     lowered = lower(program, limits)
     roots = [lowered.steps[root] for root in program.roots]
     storage = choose_storage(lowered.nodes, roots, {lowered.steps[step] for step in program.held}, limits)
-    choose = choose or (lambda product: tiles.candidates(product.sizes, limits)[0])
+    choose = choose or (lambda problem: tiles.candidates(problem, limits)[0])
     groups, reasons = fuse(list_work(lowered.nodes, storage, limits, choose), storage, limits)
     for node in reasons:
         check_size(node.shape, node.size, node.nbytes, limits)

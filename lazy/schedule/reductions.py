@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 from lazygrad.graph import build
 from lazygrad.graph.node import Node, unshaped
 from lazygrad.kernels import tiles
-from lazygrad.kernels.group import Product, as_product, reduced_length
+from lazygrad.kernels.contraction import problem_of
+from lazygrad.kernels.group import as_product, reduced_length
 from lazygrad.kernels.limits import Limits
 from lazygrad.kernels.reduce import choose_parts
-from lazygrad.kernels.tiles import Tile, Tiling
+from lazygrad.kernels.tiles import Problem, Tile, Tiling
 from lazygrad.ops.primitives import ELEMENTWISE, Op, Reduction
-from lazygrad.schedule.storage import Inlined, Storage, bindings
+from lazygrad.schedule.storage import SHORT_VECTOR, Inlined, Storage, bindings
 
-ChooseTiling = Callable[[Product], Tiling]
+ChooseTiling = Callable[[Problem], Tiling]
 MAX_REDONE = 4
 
 
@@ -82,14 +83,14 @@ def _redo_statistics(work: Work, storage: Storage, limits: Limits) -> None:
 
 def _can_redo(node: Node, length: int) -> bool:
     if node.op is Op.REDUCE:
-        return reduced_length(node) == length <= 8192
+        return reduced_length(node) == length <= SHORT_VECTOR
     return node.op in ELEMENTWISE and node.op is not Op.STORE
 
 
 def _settle(node: Node, storage: Storage, limits: Limits, choose: ChooseTiling | None) -> list[Work]:
     product, tile = as_product(node), None
     if product and choose and node.dtype.kind == "float" and tiles.is_worth_tiling(product.sizes):
-        tile, parts = choose(product)
+        tile, parts = choose(problem_of(product, storage))
     else:
         parts = choose_parts(node, storage, limits)
     if parts > 1:

@@ -16,6 +16,7 @@ from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 
 CHEAP = 6  # work that is better done twice than stored
 MODEST = 24  # work that is better done twice than given a kernel, or much memory, of its own
+SHORT_VECTOR = 8192  # elements that each row of a matrix-vector product can afford to compute again
 MAX_INLINED = 64  # nodes between two stored ones
 MAX_PADS = 4  # slice updates that may be inlined on top of each other, as selects
 
@@ -186,6 +187,8 @@ class _Marker:
                 return "a live tensor needs it"
         if _widens(node) or (cost <= MODEST and (size == 1 or _is_normalized_vector(node, body))):
             return None
+        if size <= SHORT_VECTOR and cost <= CHEAP and all(load.op is Op.ATTENTION for load in body.loads):
+            return None  # attention has no epilogue, so this would be a kernel of its own
         if demand == OPERAND and cost > (node.op is Op.UPDATE):
             return "a matrix product reads each of its elements many times"
         if cost > CHEAP or sum(load.size >= size for load in body.loads) > 1:
@@ -220,7 +223,7 @@ class _Marker:
 
 def _is_normalized_vector(node: Node, body: Inlined) -> bool:
     """A short vector scaled by its own statistics: a matrix-vector kernel can make it from scratch in each row."""
-    return node.size <= 8192 and any(load.size == 1 and load.op is Op.REDUCE for load in body.loads)
+    return node.size <= SHORT_VECTOR and any(load.size == 1 and load.op is Op.REDUCE for load in body.loads)
 
 
 def choose_storage(nodes: list[Node], roots: list[Node], held: set[Node], limits: Limits) -> Storage:

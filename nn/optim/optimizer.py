@@ -93,7 +93,7 @@ class Optimizer:
             with lg.enable_grad():
                 loss = closure()
         changed: list[Tensor] = []
-        with lg.no_grad():
+        with lg.no_grad(), hooks.no_collection():
             for index, group in enumerate(self.param_groups):
                 cohorts = defaultdict(list)
                 for param in group["params"]:
@@ -101,7 +101,7 @@ class Optimizer:
                         cohorts[self.state[param].get("step", 0), param.device].append(param)
                 for params in cohorts.values():
                     changed += self._step_cohort(index, params)
-        hooks.realize_step(changed)
+            hooks.realize_step(changed)
         return loss
 
     def _step_cohort(self, index: int, params: list[Tensor]) -> list[Tensor]:
