@@ -43,9 +43,10 @@ class Tiling(NamedTuple):
 # Each with its speed on a full device, as a share of the best.
 TILES = {
     Tile(128, 128, 16, 8, 8, buffers=2): 1.0,
-    Tile(96, 128, 16, 12, 8, buffers=2): 0.93,
-    Tile(128, 64, 16, 8, 8): 0.89,
-    Tile(64, 64, 16, 8, 8, buffers=2): 0.85,
+    Tile(96, 128, 16, 12, 8, buffers=2): 0.9,
+    Tile(128, 64, 16, 8, 8): 0.93,
+    Tile(64, 128, 16, 8, 8): 0.92,
+    Tile(64, 64, 16, 8, 8, buffers=2): 0.8,
     Tile(64, 64, 16, 4, 4): 0.7,
     Tile(32, 32, 16, 4, 4): 0.55,
     Tile(16, 64, 16, 4, 4): 0.5,
@@ -65,7 +66,7 @@ def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
     each = tile.m * tile.n * (ceil_div(k, parts * tile.depth) * tile.depth + 32) / TILES[tile]
     # The device ends part idle, and a unit needs several hundred threads to hide its waits.
-    turns = max(groups / limits.units + 0.6, 256 / tile.threads)
+    turns = max(groups / limits.units + 0.6 * (256 / tile.threads) ** 0.5, 256 / tile.threads)
     adding_up = 0 if parts == 1 else 60 * parts * batch * m * n / limits.units + 600_000
     return each * turns + adding_up
 
