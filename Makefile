@@ -28,7 +28,7 @@ test:
 	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -q -n 2 --dist worksteal -p no:benchmark $(ARGS)
 
 lint: typing
-	$(PREPARE) lint
+	$(PREPARE) lint mpi plot
 	"$(BIN)/python" -m ruff check .
 	"$(BIN)/python" -m ruff format --check .
 	"$(BIN)/python" -m mypy

@@ -21,7 +21,8 @@ MODULES = {"pytest-xdist": "xdist", "types-tqdm": None, "mpich": None}  # where 
 
 READ_PROJECT = "import json, sys, tomllib; print(json.dumps(tomllib.load(open(sys.argv[1], 'rb'))['project']))"
 FIND_PACKAGE = "import importlib.util; print(importlib.util.find_spec('lazygrad').origin)"
-FIND_ADAPTER = "import sys; from lazygrad.backends import wgpu; sys.exit(not wgpu.list_devices())"
+# OpenGL is only what wgpu falls back to, and lacks features that the tests cover.
+FIND_ADAPTER = "import sys, lazygrad; sys.exit(all(d.api in ('host', 'OpenGL') for d in lazygrad.devices()))"
 
 
 def say(*words):
@@ -105,12 +106,12 @@ def provide_adapter(python):
         return
     as_root = [] if os.geteuid() == 0 else ["sudo", "-n"]
     if works(*as_root, "apt-get", "--version"):
-        say("wgpu found no adapter, so installing", DRIVER, "for its software one")
+        say("wgpu found no Vulkan adapter, so installing", DRIVER, "for its software one")
         apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
         subprocess.call([*apt, "update"])
         subprocess.call([*apt, "install", "--yes", "--no-install-recommends", DRIVER, "libvulkan1"])
     if not works(python, "-c", FIND_ADAPTER):
-        say("wgpu found no adapter, so the WGSL tests will be skipped. To run them, install a Vulkan driver.")
+        say("wgpu found no Vulkan adapter, so the WGSL tests may be skipped. To run them, install a Vulkan driver.")
         say("On Debian and Ubuntu: sudo apt-get install", DRIVER)
 
 
