@@ -33,6 +33,7 @@ from lazygrad.frontend.unary import *
 if _typing.TYPE_CHECKING:
     from lazygrad import nn as nn
     from lazygrad import optim as optim
+    from lazygrad import utils as utils
     from lazygrad.nn.serialization import load as load
     from lazygrad.nn.serialization import save as save
     from lazygrad.runtime.explain import explain as explain
@@ -45,7 +46,7 @@ clip = clamp
 concat = concatenate = cat
 swapaxes = swapdims = transpose
 
-_SUBMODULES = ("nn", "optim")
+_SUBMODULES = ("nn", "optim", "utils")
 _LATE = {
     "explain": "runtime.explain",
     "jit": "runtime.jit",

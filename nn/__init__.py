@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from lazygrad.nn import functional, init, utils
 from lazygrad.nn.layers.activation import GELU, Dropout
-from lazygrad.nn.layers.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm
-from lazygrad.nn.layers.container import ModuleList, Sequential
+from lazygrad.nn.layers.attention import MultiheadAttention
+from lazygrad.nn.layers.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d
+from lazygrad.nn.layers.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from lazygrad.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
 from lazygrad.nn.layers.elementwise import (
     ELU,
@@ -53,8 +54,25 @@ from lazygrad.nn.layers.images import (
     ZeroPad2d,
 )
 from lazygrad.nn.layers.linear import Embedding, Linear
-from lazygrad.nn.layers.loss import CrossEntropyLoss
-from lazygrad.nn.layers.normalization import LayerNorm
+from lazygrad.nn.layers.loss import (
+    BCELoss,
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    KLDivLoss,
+    L1Loss,
+    MSELoss,
+    NLLLoss,
+    SmoothL1Loss,
+)
+from lazygrad.nn.layers.normalization import LayerNorm, RMSNorm
+from lazygrad.nn.layers.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 from lazygrad.nn.module import Module
 from lazygrad.nn.parameter import Parameter
 
@@ -72,6 +90,8 @@ __all__ = [
     "AdaptiveMaxPool2d",
     "AvgPool1d",
     "AvgPool2d",
+    "BCELoss",
+    "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Conv1d",
@@ -88,21 +108,32 @@ __all__ = [
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
+    "HuberLoss",
     "Identity",
+    "InstanceNorm2d",
+    "KLDivLoss",
+    "L1Loss",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
     "LogSigmoid",
     "LogSoftmax",
+    "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
     "Mish",
     "Module",
+    "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
+    "NLLLoss",
     "PReLU",
     "Parameter",
+    "ParameterDict",
+    "ParameterList",
     "PixelShuffle",
     "PixelUnshuffle",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "ReflectionPad2d",
@@ -110,9 +141,15 @@ __all__ = [
     "Sequential",
     "SiLU",
     "Sigmoid",
+    "SmoothL1Loss",
     "Softmax",
     "Softplus",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Unfold",
     "Upsample",
@@ -124,9 +161,21 @@ __all__ = [
     "utils",
 ]
 
+_INSTEAD = {
+    **dict.fromkeys(("DataParallel", "SyncBatchNorm", "parallel"), "for data parallelism use lazygrad.nn.distributed"),
+    **dict.fromkeys(("GRU", "GRUCell", "LSTM", "LSTMCell", "RNN", "RNNCell"), "write the cell with Linear, in a loop"),
+    **dict.fromkeys(
+        ("AdaptiveAvgPool3d", "AvgPool3d", "BatchNorm3d", "Conv3d", "ConvTranspose3d", "MaxPool3d"),
+        "there are only 1-D and 2-D layers: move the depth into the batch or the channels",
+    ),
+    "EmbeddingBag": "use Embedding, then sum or mean",
+}
+
 
 def __getattr__(name: str) -> ModuleType:
     # These are built on the names above, so they load on first use.
     if name in ("distributed", "models"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise AttributeError(
+        f"module {__name__!r} has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
+    )

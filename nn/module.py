@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
+from lazygrad.nn._handles import HookHandle
 from lazygrad.nn.parameter import Parameter, clear_gradients
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -31,6 +32,7 @@ class Module:
     _modules: dict[str, Module | None]
     _transient_buffers: set[str]
     _training: bool
+    _forward_hooks: tuple[HookHandle, ...] = ()
 
     def __init__(self) -> None:
         vars(self).update(_parameters={}, _buffers={}, _modules={}, _transient_buffers=set(), _training=True)
@@ -40,7 +42,24 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not self._forward_hooks:
+            return self.forward(*args, **kwargs)
+        for handle in self._forward_hooks:
+            if handle._before and (changed := handle._hook(self, args)) is not None:
+                args = changed if isinstance(changed, tuple) else (changed,)
+        result = self.forward(*args, **kwargs)
+        for handle in self._forward_hooks:
+            if not handle._before and (changed := handle._hook(self, args, result)) is not None:
+                result = changed
+        return result
+
+    def register_forward_pre_hook(self, hook: Callable[[Any, Any], Any]) -> HookHandle:
+        """Call `hook(module, args)` before each call. What it returns, unless None, replaces the arguments."""
+        return HookHandle(self, hook, before=True)
+
+    def register_forward_hook(self, hook: Callable[[Any, Any, Any], Any]) -> HookHandle:
+        """Call `hook(module, args, result)` after each call. What it returns, unless None, replaces the result."""
+        return HookHandle(self, hook, before=False)
 
     # Registering
 

@@ -16,7 +16,7 @@ FOLDERS = {
 }
 BELOW_TENSOR = ("lazygrad.graph", "lazygrad.runtime", "lazygrad.schedule", "lazygrad.kernels")
 ABOVE_TENSOR = tuple(f"lazygrad.runtime.{name}" for name in ("jit", "recorder", "recording", "explain"))
-FRONT_DOOR = ("lazygrad", "lazygrad.__main__", "lazygrad.optim")
+RE_EXPORTS = ("lazygrad.optim", "lazygrad.utils")
 HOOKS = "lazygrad.hooks"
 
 PATHS = {
@@ -35,8 +35,8 @@ def is_below_tensor(module):
 
 
 def is_public(module):
-    return module in ("lazygrad", "lazygrad.optim", "lazygrad.nn") or (
-        within(module, "lazygrad.nn") and not any(part.startswith("_") for part in module.split("."))
+    return module == "lazygrad" or (
+        within(module, "lazygrad.nn", *RE_EXPORTS) and not any(part.startswith("_") for part in module.split("."))
     )
 
 
@@ -73,7 +73,7 @@ def may_import(module, target, at_load):
         return within(target, "lazygrad.ops") or is_below_tensor(target)
     if within(target, "lazygrad.nn", "lazygrad.backends", "lazygrad.examples"):
         # The package itself looks upward only on first use, or importing nn would import it again.
-        return module in FRONT_DOOR and not (module == "lazygrad" and at_load)
+        return within(module, "lazygrad.__main__", *RE_EXPORTS) or (module == "lazygrad" and not at_load)
     return True
 
 

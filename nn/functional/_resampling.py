@@ -165,7 +165,9 @@ def interpolate(
         return averaged(input, sizes)
     result = hooks.wide(input)
     for axis, (length, new, factor) in enumerate(zip(input.shape[2:], sizes, factors, strict=True), 2):
-        table = _table(mode, length, new, None if recompute_scale_factor else factor, bool(align_corners), antialias)
+        if recompute_scale_factor or (new == length and mode not in ("nearest-exact", "bicubic") and not antialias):
+            factor = None  # in those modes PyTorch copies an axis whose size does not change
+        table = _table(mode, length, new, factor, bool(align_corners), antialias)
         if new % length == 0 and np.array_equal(table.sources, np.arange(length).repeat(new // length)[:, None]):
             result = result.repeat_interleave(new // length, axis)
         else:

@@ -141,3 +141,34 @@ class GroupNorm(_Affine):
 
     def extra_repr(self) -> str:
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
+
+
+class InstanceNorm2d(_Affine):
+    """Normalizes each channel of each sample of an (N, C, H, W) input. It keeps no running statistics."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: str | lg.device | None = None,
+        dtype: lg.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        if track_running_stats:
+            raise NotImplementedError("InstanceNorm2d: track_running_stats is not supported: use BatchNorm2d")
+        super().__init__(num_features, eps, affine, bias, device, dtype)
+        self.num_features, self.momentum, self.track_running_stats = num_features, momentum, False
+        self.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in (3, 4):
+            raise ValueError(f"InstanceNorm2d: needs 3 or 4 dimensions, not shape {tuple(input.shape)}")
+        batched = input if input.ndim == 4 else input.unsqueeze(0)
+        return F.group_norm(batched, batched.shape[1], self.weight, self.bias, self.eps).view(input.shape)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}"

@@ -1,13 +1,14 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or parameters."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
-from lazygrad import hooks
+from lazygrad import Tensor, hooks
 from lazygrad.nn.module import Module
+from lazygrad.nn.parameter import Parameter
 
 
 class _Ordered(Module):
@@ -108,3 +109,131 @@ class ModuleList(_Ordered):
 
     def __add__(self, other: Iterable[Module]) -> ModuleList:
         return ModuleList([*self, *other])
+
+
+class _Keyed(Module):
+    """Members that are reached by name, as in a dict, in the order in which they were added."""
+
+    _registry: str
+
+    @property
+    def _members(self) -> dict[str, Any]:
+        members: dict[str, Any] = vars(self)[self._registry]
+        return members
+
+    def _add(self, key: str, value: Any) -> None:
+        raise NotImplementedError
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._add(key, value)
+        hooks.note_rebind()
+
+    def __getitem__(self, key: str) -> Any:
+        return self._members[key]
+
+    def __delitem__(self, key: str) -> None:
+        self.pop(key)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._members
+
+    def keys(self) -> KeysView[str]:
+        """The names."""
+        return self._members.keys()
+
+    def values(self) -> ValuesView[Any]:
+        """The members."""
+        return self._members.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        """The (name, member) pairs."""
+        return self._members.items()
+
+    def pop(self, key: str) -> Any:
+        """Remove and return a member."""
+        member = self[key]
+        delattr(self, key)
+        return member
+
+    def clear(self) -> None:
+        """Remove every member."""
+        for key in list(self):
+            self.pop(key)
+
+    def update(self, members: Any) -> None:
+        """Add or replace members, from a dict or from (name, member) pairs."""
+        for key, value in dict(members).items():
+            self[key] = value
+
+    def _fill(self, members: Any) -> None:
+        for key, value in dict(() if members is None else members).items():
+            self._add(key, value)
+
+
+class ModuleDict(_Keyed):
+    """A dict whose modules count as submodules. They are attributes too."""
+
+    _registry = "_modules"
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
+        super().__init__()
+        self._fill(modules)
+
+    def _add(self, key: str, value: Any) -> None:
+        self.add_module(key, value)
+
+
+def _as_parameter(value: Any) -> Any:
+    return Parameter(value) if isinstance(value, Tensor) and not isinstance(value, Parameter) else value
+
+
+class ParameterDict(_Keyed):
+    """A dict whose tensors count as parameters. Those of a plain dict are added in the order of their names."""
+
+    _registry = "_parameters"
+
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        super().__init__()
+        self._fill(sorted(parameters.items()) if type(parameters) is dict else parameters)
+
+    def _add(self, key: str, value: Any) -> None:
+        self.register_parameter(key, _as_parameter(value))
+
+
+class ParameterList(Module):
+    """A list whose tensors count as parameters."""
+
+    def __init__(self, values: Iterable[Tensor] | None = None) -> None:
+        super().__init__()
+        for index, value in enumerate(() if values is None else values):
+            self.register_parameter(str(index), _as_parameter(value))
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._parameters.values())
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return ParameterList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+
+    def __setitem__(self, index: int, value: Tensor) -> None:
+        self.register_parameter(list(self._parameters)[index], _as_parameter(value))
+
+    def append(self, value: Tensor) -> Self:
+        """Add a parameter at the end."""
+        self.register_parameter(str(len(self)), _as_parameter(value))
+        hooks.note_rebind()
+        return self
+
+    def extend(self, values: Iterable[Tensor]) -> Self:
+        """Add parameters at the end."""
+        for value in list(values):
+            self.append(value)
+        return self

@@ -46,6 +46,7 @@ F.interpolate(d[None], (3, 4, 6), mode="trilinear")    F.interpolate(k, (3, 5), 
 F.interpolate(k, (2, 11), mode="bilinear", antialias=True)    F.interpolate(k, (7, 3), mode="bicubic", antialias=True)
 F.interpolate(d)    F.interpolate(d, 2, 2)    F.interpolate(d, (2,))    F.interpolate(d, 0)    F.interpolate(a, 2)
 F.interpolate(d, 2, mode="linear")    F.interpolate(d, 2, align_corners=True)    F.interpolate(d, 2, antialias=True)
+F.interpolate(k.detach(), None, (1.1, 2))    F.interpolate(k.detach(), None, (1.1, 2), "bilinear")
 F.pixel_shuffle(d, 2)    F.pixel_shuffle(d, 3)    F.pixel_unshuffle(k[:, :, :4], 2)    F.pixel_unshuffle(k, 2)
 """)
 

@@ -1,0 +1,179 @@
+"""Activation checkpointing: a stretch of the tape is replaced by one step, which runs the function again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from lazygrad.frontend.autograd import enable_grad
+from lazygrad.frontend.engine import propagate
+from lazygrad.frontend.random import default_generator
+from lazygrad.frontend.tape import Gradients, Leaf, Part, Step, _next_serial, freed_error, mode
+from lazygrad.frontend.tensor import Tensor, wrap
+from lazygrad.ops.dtypes import uint32
+from lazygrad.runtime.cell import fresh_scalars
+
+Result = TypeVar("Result")
+
+
+def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """`value` with each tensor in its nested tuples, lists and dicts replaced."""
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(item, change) for item in value])
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*[_mapped(item, change) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    _mapped(value, found.append)
+    return found
+
+
+def _walk(roots: Sequence[Step | None], is_outside: Callable[[Step], bool]) -> tuple[list[Step], list[Step]]:
+    """The steps behind `roots` that are inside, and those outside that they read. Both are oldest first."""
+    inside, outside, todo = set(), set(), list(roots)
+    while todo:
+        step = todo.pop()
+        if step is not None and is_outside(step):
+            outside.add(step)
+        elif step is not None and step not in inside:
+            inside.add(step)
+            todo += step.inputs
+    return sorted(inside, key=attrgetter("serial")), sorted(outside, key=attrgetter("serial"))
+
+
+class _Bookmark:
+    """A place in the random stream. Its moves are sources of no numbers, so that `jit` repeats them at each replay."""
+
+    def __init__(self) -> None:
+        self.places = {"start": (0, 0), "resume": (0, 0)}
+
+    def move(self, note: str | None, go: str | None) -> None:
+        def source() -> list[int]:
+            if note:
+                self.places[note] = default_generator._seed, default_generator._draws
+            if go:
+                default_generator._seed, default_generator._draws = self.places[go]
+            return []
+
+        fresh_scalars(source, uint32)
+
+
+class _Door(Step):
+    """Stands before a step outside, so that the inner pass stops here and does not run that step's hooks."""
+
+    __slots__ = ()
+
+    def __init__(self, outer: Step, serial: int) -> None:
+        self.serial = max(serial, outer.serial + 1)
+        self.inputs, self.shape, self.dtype = (outer,), outer.shape, outer.dtype
+        self.hooks = self.keeper = self.loss = None
+
+    def gradients(self, gradient: Tensor, wanted: Sequence[bool]) -> Gradients:
+        return (gradient,)
+
+
+class _Checkpoint(Step):
+    __slots__ = ("bookmark", "call", "forms", "outside", "start")
+
+    bookmark: _Bookmark | None
+    call: tuple[Callable[..., Any], Any, Any] | None
+    outside: list[Step]  # its inputs as the function reaches them: an enclosing checkpoint puts doors in `inputs`
+    start: int  # a serial number from before the first call, and so older than every step inside
+    forms: list[Any]  # the shape and dtype of each result
+
+    def _run_again(self) -> list[Tensor]:
+        if self.call is None:
+            raise freed_error()
+        function, args, kwargs = self.call
+        if self.bookmark:
+            self.bookmark.move("resume", "start")
+        try:
+            with enable_grad():
+                return _tensors(function(*_mapped(args, Tensor._frozen), **_mapped(kwargs, Tensor._frozen)))
+        finally:
+            if self.bookmark:
+                self.bookmark.move(None, "resume")
+
+    def gradients(self, gradient: dict[int, Tensor], wanted: Sequence[bool]) -> Gradients:
+        start, outputs = _next_serial(), self._run_again()
+        if [(output._shape, output._dtype) for output in outputs] != self.forms:
+            raise RuntimeError("checkpoint: the function gave results of other shapes or dtypes when it ran again")
+        seeds = [(outputs[position]._recorded("checkpoint"), part) for position, part in gradient.items()]
+        del outputs
+        doors: dict[Step | None, Step] = {step: _Door(step, self.start) for step in self.outside}
+        inside, _ = _walk([step for step, _ in seeds], doors.__contains__)
+        if any(type(step) is Leaf and step.serial < start for step in inside):
+            raise RuntimeError("checkpoint: the function used other tensors that require grad when it ran again")
+        for step in inside:
+            step.inputs = [doors.get(source, source) for source in step.inputs]
+        targets = {door for door, want in zip(doors.values(), wanted, strict=True) if want}
+        seeds = [(doors.get(step, step), part) for step, part in seeds]
+        found = propagate([*doors.values(), *inside], seeds, targets, mode.enabled, mode.enabled)
+        return [found.get(door) for door in doors.values()]
+
+    def release(self) -> None:
+        self.call = None
+
+
+def checkpoint(
+    function: Callable[..., Result],
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Result:
+    """`function(*args, **kwargs)`, saving only its arguments for `backward`, which calls it again.
+
+    The second call draws the same random numbers, unless `preserve_rng_state` is off. Whatever else the function reads,
+    such as parameters, must be unchanged by then. It acts as PyTorch's `use_reentrant=False` whatever is passed.
+    """
+    if not mode.enabled:
+        return function(*args, **kwargs)
+    call = function, _mapped(args, Tensor._frozen), _mapped(kwargs, Tensor._frozen)
+    bookmark = _Bookmark() if preserve_rng_state else None
+    if bookmark:
+        bookmark.move("start", None)
+    start = _next_serial()
+    returned = function(*args, **kwargs)
+    outputs = _tensors(returned)
+    inside, outside = _walk([y._history() for y in outputs], lambda step: step.serial < start or type(step) is Leaf)
+    if not inside:
+        return returned
+    whole = _Checkpoint(outputs[0], outside)
+    whole.call, whole.bookmark, whole.start, whole.loss = call, bookmark, start, None
+    whole.outside = outside
+    whole.forms = [(output._shape, output._dtype) for output in outputs]
+    made_inside, results = set(inside), []
+    for position, output in enumerate(outputs):
+        if output._history() in made_inside:
+            output = wrap(output._node(), output.device)
+            output._step = Part(output, whole, position)
+        results.append(output)
+    remaining = iter(results)
+    replaced: Result = _mapped(returned, lambda _: next(remaining))
+    return replaced
+
+
+def checkpoint_sequential(
+    functions: Any, segments: int, input: Any, use_reentrant: bool | None = None, *, preserve_rng_state: bool = True
+) -> Any:
+    """Call a `Sequential` or a list of functions in `segments` runs, with a `checkpoint` around all but the last."""
+    layers = list(functions)
+    if not 1 <= segments <= len(layers):
+        raise ValueError(f"checkpoint_sequential: cannot cut {len(layers)} functions into {segments} segments")
+
+    def run(some: list[Any], value: Any) -> Any:
+        for layer in some:
+            value = layer(value)
+        return value
+
+    size = len(layers) // segments
+    for first in range(0, size * (segments - 1), size):
+        input = checkpoint(run, layers[first : first + size], input, preserve_rng_state=preserve_rng_state)
+    return run(layers[size * (segments - 1) :], input)

@@ -1,0 +1,4 @@
+"""Learning-rate schedules, with the names and arguments of `torch.optim.lr_scheduler`."""
+
+from lazygrad.nn.optim.lr_scheduler import *  # noqa: F403
+from lazygrad.nn.optim.lr_scheduler import __all__ as __all__
