@@ -126,6 +126,7 @@ class Attention(NamedTuple):
     """One result of `softmax(scale * q @ k.T + bias) * keep @ v`, in float32.
 
     The operands are (q, k, v, scale, bias, keep, length), and for the gradients also (d_out, lse, delta).
+    "out" may name its lse as an eighth operand. It does not read it, but a plan for one then computes both.
     q is (batch, heads, queries, width); k and v may have fewer heads, each shared by a run of query heads.
     bias and keep broadcast to (batch, heads, queries, keys). Keys from `length` on are never read.
     lse is each query's log-sum-exp and delta is `(d_out * out).sum(-1)`, both (batch, heads, queries).

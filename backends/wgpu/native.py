@@ -6,7 +6,7 @@ Only work that cannot fail validation comes here: these calls abort the process 
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,14 +54,24 @@ _map_status: dict[int, int] = {}
 
 
 def _note_mapping(status: int, _message: Any, buffer: Any, _unused: Any) -> None:
-    _map_status[int(ffi.cast("size_t", buffer))] = status
+    _map_status[_address(buffer)] = status
 
 
 _on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_mapping)
 
 
-def _key(buffer: Any) -> int:
-    return int(ffi.cast("size_t", buffer._internal))
+_unfinished: Counter[int] = Counter()  # for each queue
+
+
+def _note_done(_status: int, _message: Any, queue: Any, _unused: Any) -> None:
+    _unfinished[_address(queue)] -= 1
+
+
+_on_done = ffi.callback("void(WGPUQueueWorkDoneStatus, WGPUStringView, void *, void *)", _note_done)
+
+
+def _address(handle: Any) -> int:
+    return int(ffi.cast("size_t", handle))
 
 
 class Queue:
@@ -80,11 +90,19 @@ class Queue:
 
     def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
         """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
-        full = len(self._waiting) + len(dispatches) > MAX_WAITING
-        if full or not self._is_hardware or lib.wgpuDevicePoll(self._device, False, _NULL):
-            self.submit(dispatches)
-        else:
+        if self._is_hardware and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._is_busy():
             self._waiting += dispatches
+            return
+        self.submit(dispatches)
+        if self._is_hardware:
+            _unfinished[_address(self._queue)] += 1
+            notify = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _on_done, "userdata1": self._queue}
+            lib.wgpuQueueOnSubmittedWorkDone(self._queue, notify)
+
+    def _is_busy(self) -> bool:
+        """Whether short work that was submitted earlier is still running."""
+        lib.wgpuDevicePoll(self._device, False, _NULL)
+        return _unfinished[_address(self._queue)] > 0
 
     def flush(self) -> None:
         if self._waiting:
@@ -148,11 +166,11 @@ class Queue:
         lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, nbytes, notify)
 
     def is_mapped(self, buffer: Any) -> bool:
-        return _key(buffer) in _map_status
+        return _address(buffer._internal) in _map_status
 
     def await_mapping(self, buffer: Any) -> None:
         """Wait in short steps, so that Ctrl-C gets through and later submits are not waited for."""
-        key, start = _key(buffer), time.perf_counter()
+        key, start = _address(buffer._internal), time.perf_counter()
         while key not in _map_status:
             lib.wgpuDevicePoll(self._device, False, _NULL)
             waited = time.perf_counter() - start
@@ -161,7 +179,7 @@ class Queue:
 
     def take_mapped(self, buffer: Any, out: Any) -> None:
         """Fill `out` from a buffer whose mapping has come through, and unmap it."""
-        if _map_status.pop(_key(buffer)) != lib.WGPUMapAsyncStatus_Success:
+        if _map_status.pop(_address(buffer._internal)) != lib.WGPUMapAsyncStatus_Success:
             raise RuntimeError("the device could not be read: it was lost, perhaps to a driver reset")
         ffi.memmove(out, lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, len(out)), len(out))
         lib.wgpuBufferUnmap(buffer._internal)

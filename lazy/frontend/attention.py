@@ -178,10 +178,10 @@ def _operands(
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, options: _Options) -> Tensor:
     operands = _operands(q, k, v, mask, length, options)
-    result = wrap(build.attention(operands, Attention("out", options.causal)), q.device)
     if not tracked(q, k, v):
-        return result
+        return wrap(build.attention(operands, Attention("out", options.causal)), q.device)
     lse = wrap(build.attention(operands, Attention("lse", options.causal)), q.device)
+    result = wrap(build.attention((*operands, lse._node()), Attention("out", options.causal)), q.device)
     return record_joint(result, (q, k, v), _fused_gradients, q, k, v, mask, length, options, result, lse)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from functools import partial
+from typing import TypeVar
 
 from lazygrad.graph.node import Node
 from lazygrad.kernels import index as ix
@@ -19,6 +20,7 @@ from lazygrad.kernels.probe import loads_vectors, runs_along_second
 from lazygrad.kernels.stores import Spot, Writer
 from lazygrad.kernels.tiles import Problem, Tile
 
+_Either = TypeVar("_Either", int, Expr)
 _ZERO = literal(0.0, "f32")
 LONG_EPILOGUE = 12  # nodes; a longer one runs in a loop, or compiling it for every register takes seconds
 
@@ -49,17 +51,21 @@ class _Slab:
         self.array = self.code.share("slab", "f32", 4 * self.line * tile.depth * tile.buffers)
         self.registers: list[Value] = []
         self.along_depth = problem_of(product, writer.loaded).along_k[side]
-        order = slice(None, None, 1 if self.along_depth else -1)
+
+        def turned(a: _Either, b: _Either) -> tuple[_Either, _Either]:
+            """Between (i, k) and (the slow coordinate, the contiguous one)."""
+            return (a, b) if self.along_depth else (b, a)
+
         in_vectors = loads_vectors(
-            self.node, lambda *pair: _at(product, side, ZERO, *pair[order]), self.sizes[order], writer.loaded
+            self.node, lambda a, b: _at(product, side, ZERO, *turned(a, b)), turned(*self.sizes), writer.loaded
         )
         # Neighbouring threads take neighbouring runs of (i, k), in the direction in which the operand is contiguous.
         width = 4 if in_vectors else 1
         per_line = (tile.depth if self.along_depth else self.extent) // width
-        self.runs: list[list[tuple[Expr, ...]]] = []
+        self.runs: list[list[tuple[Expr, Expr]]] = []
         for turn in range(self.extent * tile.depth // width // tile.threads):
             run = self.code.thread + turn * tile.threads
-            self.runs.append([(run // per_line, run % per_line * width + lane)[order] for lane in range(width)])
+            self.runs.append([turned(run // per_line, run % per_line * width + lane) for lane in range(width)])
 
     def fetch(self, depth: Expr) -> None:
         code, (size, length) = self.code, self.sizes

@@ -20,7 +20,7 @@ from lazygrad.runtime.devices import Device, lock
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """Pause the garbage collector. Graphs have no cycles, and searching them for some doubles the time to build them."""
+    """Pause the garbage collector. Graphs have no cycles, and its searches would double the time to build them."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

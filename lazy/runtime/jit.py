@@ -14,7 +14,7 @@ from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node
 from lazygrad.runtime.cache import BoundedCache
 from lazygrad.runtime.cell import Cell, realize_cells, watching
-from lazygrad.runtime.compute import compute
+from lazygrad.runtime.compute import compute, no_collection
 from lazygrad.runtime.devices import Device, lock
 from lazygrad.runtime.recorder import Recorder
 from lazygrad.runtime.recording import Recording
@@ -97,7 +97,8 @@ class _Jitted:
                 if cells is not None:
                     self.misses = 0
                     return _filled(layout, recording.run(cells, tensors, recording.next_scalars()))
-            recording_made, layout, outputs = self.record(args, kwargs, tensors)
+            with no_collection():
+                recording_made, layout, outputs = self.record(args, kwargs, tensors)
             if recording_made is not None:
                 fresh = [variant for variant in variants if not variant[0].is_stale]
                 self.recordings.put(key, [(recording_made, layout), *fresh][:MAX_VARIANTS])
@@ -176,7 +177,7 @@ def _left_state(recorder: Recorder) -> bool:
         return len(recorder.made) > 0 or any(reference() is not None for reference in stand_ins)
 
     if any_alive():
-        gc.collect()
+        gc.collect(0)  # the collector was paused, so all that the call made is in the youngest generation
     return any_alive()
 
 

@@ -135,7 +135,9 @@ class _Fuser:
         node, members = work.node, {member.node: member for member in group.members}
         if group.skeleton in _ALONE.values() or alone.skeleton in _ALONE.values():
             first = group.members[0].node
-            if not (node.op is first.op is Op.ATTENTION and node.srcs == first.srcs and len(members) == 1):
+            if not (
+                node.op is first.op is Op.ATTENTION and node.srcs[: len(first.srcs)] == first.srcs and len(members) == 1
+            ):
                 return f"{'its reader' if alone.skeleton in _ALONE.values() else 'it'} has a kernel of its own kind"
             if node.arg != first.arg._replace(part=_PARTNERS[first.arg.part]):
                 return "its reader is another part of attention"

@@ -138,6 +138,8 @@ class _Marker:
         return self.body(node) if node.op in MOVEMENT else self.inlined[node]
 
     def operands(self, node: Node) -> tuple[Node, ...]:
+        if node.op is Op.ATTENTION and node.arg.part == "out":
+            return node.srcs[:7]
         return node.srcs[node in self.storage.in_place :]
 
     def body(self, node: Node) -> Inlined:

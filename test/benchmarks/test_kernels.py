@@ -1,6 +1,6 @@
 """Single operations: matrix products against cuBLAS, and passes over memory against a copy.
 
-Ours run under `jit`, one submit a call, so the smallest of them also show the cost of a submit.
+Ours run under `jit`, one call after another, so the smallest of them also show the cost of a call.
 """
 
 import numpy as np
@@ -9,8 +9,8 @@ import torch
 
 import lazygrad as lg
 from benchmarks import tinygrad_peer
-from benchmarks.machine import TORCH_DEVICE, sized
-from benchmarks.timing import Runner, pytorch
+from benchmarks.machine import FULL, TORCH_DEVICE, sized
+from benchmarks.timing import Runner, pytorch, tile_search
 from benchmarks.workloads import BATCH, CONTEXT, GPT2_SHAPE
 
 TOKENS, WIDTH = BATCH * CONTEXT, GPT2_SHAPE["n_embd"]
@@ -45,11 +45,16 @@ def assert_agree(ours, theirs):
     np.testing.assert_allclose(ours.numpy(), expected, rtol=1e-4, atol=5e-5 * np.abs(expected).max())
 
 
-def compare(row, function, shapes, target, in_tinygrad=None):
+def compare(row, function, shapes, target, in_tinygrad=None, tuned=False):
     """Times `function(library, *operands)` in both libraries. Returns a check of its results."""
     ours, theirs = operands(*shapes)
     jitted = lg.jit(lambda *tensors: function(lg, *tensors))
     peers = [pytorch("eager", lambda: function(torch, *theirs), target=target)]
+    if tuned and FULL:
+        searched = lg.jit(lambda *tensors: function(lg, *tensors))
+        with tile_search():
+            assert_agree(searched(*ours), function(torch, *theirs))
+        peers.append(Runner("our tuned", lambda: searched(*ours)))
     if in_tinygrad:
         peers += tinygrad_peer.runners(in_tinygrad, theirs)
     row.race(Runner("lazygrad", lambda: jitted(*ours).realize(), warm_ups=3), *peers)
@@ -58,7 +63,7 @@ def compare(row, function, shapes, target, in_tinygrad=None):
 
 def test_matmul_square(row):
     size = sized(4096, 256)
-    check = compare(row, lambda _, a, b: a @ b, [(size, size)] * 2, 0.75, in_tinygrad=lambda a, b: a @ b)
+    check = compare(row, lambda _, a, b: a @ b, [(size, size)] * 2, 0.75, in_tinygrad=lambda a, b: a @ b, tuned=True)
     row.computed(2 * size**3)
     check()
 
@@ -74,7 +79,7 @@ def test_matmul(row, layer, part):
         "dx": (lambda _, gradient, weight: gradient @ weight, [gradient, weight]),
         "dw": (lambda _, gradient, x: gradient.T @ x, [gradient, x]),
     }[part]
-    check = compare(row, function, shapes, 0.6)
+    check = compare(row, function, shapes, 0.6, tuned=True)
     row.computed(2 * TOKENS * inputs * outputs)
     check()
 

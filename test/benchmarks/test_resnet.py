@@ -60,7 +60,7 @@ def test_resnet_inference(row):
 
 
 def training_step(library, model, pictures, labels):
-    optimizer = library.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, weight_decay=1e-4)
+    optimizer = library.optim.SGD(model.parameters(), lr=4e-3, momentum=0.9, weight_decay=1e-4)
 
     def step():
         optimizer.zero_grad()

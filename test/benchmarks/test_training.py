@@ -8,8 +8,8 @@ import torch
 
 import lazygrad as lg
 from benchmarks import models, workloads
-from benchmarks.machine import CUDA
-from benchmarks.timing import Runner, pytorch
+from benchmarks.machine import CUDA, FULL
+from benchmarks.timing import Runner, pytorch, tile_search
 from benchmarks.workloads import BATCH, CONTEXT, GPT2_SHAPE, on_torch
 
 CHECKED_STEPS = 4  # enough that the last are replays under `jit`
@@ -74,13 +74,27 @@ def compare(row, ours, theirs, table, *peers, target=None):
 
 def test_train_gpt2(row, gpt2_folder):
     theirs = torch_gpt2(gpt2_folder)
-    compare(row, our_gpt2(gpt2_folder, True), theirs, theirs.model.body.wpe, target=0.75)
+    ours, peers = our_gpt2(gpt2_folder, True), []
+    if FULL:
+        with tile_search():
+            tuned = our_gpt2.__wrapped__(gpt2_folder, True)
+        np.testing.assert_allclose(tuned.losses, theirs.losses, atol=1e-3, rtol=0)
+        peers.append(Runner("our tuned", tuned.two_steps, units=2, warm_ups=1))
+    compare(row, ours, theirs, theirs.model.body.wpe, *peers, target=0.75)
 
 
 def test_train_no_jit(row, gpt2_folder):
     theirs, jitted = torch_gpt2(gpt2_folder), our_gpt2(gpt2_folder, True)
     peer = Runner("our jit", jitted.two_steps, units=2, target=0.8, warm_ups=1)
     compare(row, our_gpt2(gpt2_folder, False), theirs, theirs.model.body.wpe, peer)
+
+
+def test_train_no_jit_reading(row, gpt2_folder):
+    """With the loss read after each step, so that the host cannot build the next while the device works."""
+    plain, jitted = our_gpt2(gpt2_folder, False), our_gpt2(gpt2_folder, True)
+    peer = Runner("our jit", lambda: jitted.step().item(), target=0.8)
+    row.race(Runner("lazygrad", lambda: plain.step().item()), peer, rounds=7)
+    np.testing.assert_allclose(plain.losses, jitted.losses, atol=1e-4, rtol=0)
 
 
 def test_train_llama(row):

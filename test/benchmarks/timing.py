@@ -2,13 +2,16 @@
 
 import statistics
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import lazygrad as lg
 from benchmarks import machine
 
-ROUND_SECONDS = 0.04  # quick work is repeated for about this long before waiting for the device
-MAX_REPEATS = 200
+# Quick work is repeated for about this long before waiting for the device. Much shorter, and the millisecond that a
+# card takes to switch between Vulkan and CUDA shows in the times.
+ROUND_SECONDS = 0.15
+MAX_REPEATS = 1500
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Runner:
         for _ in range(self.warm_ups):
             self.time()
         self.repeats = max(1, min(MAX_REPEATS, int(ROUND_SECONDS / (min(self.times) * self.units))))
+        self.repeats = min(self.repeats, 4) if self.overhead else self.repeats  # its time is not the call's
         self.times.clear()
 
     def time(self):
@@ -39,6 +43,16 @@ class Runner:
     @property
     def seconds(self):
         return statistics.median(self.times) if self.times else None
+
+
+@contextmanager
+def tile_search():
+    """Functions that `jit` records in here keep the tiles that the search found."""
+    lg.autotune()
+    try:
+        yield
+    finally:
+        lg.autotune(False)
 
 
 def pytorch(name, run, **options):
