@@ -15,7 +15,7 @@ from lazygrad.frontend.gathering import gathered
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import HALF, ONE, ZERO, Fixed, cast, wide
 from lazygrad.frontend.random import draw_key, dropped
-from lazygrad.frontend.reductions import Axes, average, reduced
+from lazygrad.frontend.reductions import Axes, average, reduced, total
 from lazygrad.frontend.tape import Gradients, mode
 from lazygrad.frontend.tensor import Tensor, record, record_joint, wrap
 from lazygrad.frontend.views import positions
@@ -96,6 +96,11 @@ def normalize(
     return result, mean, variance
 
 
+def _is_constant(weight: Tensor, axes: Axes, rank: int) -> bool:
+    """Whether `weight`, and so a bias of its shape, is broadcast along all of `axes`."""
+    return all(size == 1 for axis, size in enumerate(weight._shape, rank - len(weight._shape)) if axis in axes)
+
+
 def _normalize_gradients(
     gradient: Tensor,
     wanted: Sequence[bool],
@@ -110,6 +115,11 @@ def _normalize_gradients(
     if mode.enabled:
         mean, _, _, factor = _statistics(x, axes, eps, mean is not None)
     normal = (x if mean is None else x - mean) * factor
+    if weight is not None and mean is not None and x.numel() and _is_constant(weight, axes, len(x._shape)):
+        # As in batch norm. The sums for the weight and the bias then serve the input's gradient too.
+        for_weight, for_bias = total(gradient * normal, axes, True), total(gradient, axes, True)
+        share = Fixed(for_bias.numel() / x.numel())
+        return (gradient - (for_bias + normal * for_weight) * share) * (factor * weight), for_weight, for_bias
     for_input = None
     if wanted[0]:
         scaled = gradient if weight is None else gradient * weight

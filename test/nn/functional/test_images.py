@@ -47,6 +47,7 @@ F.interpolate(k, (2, 11), mode="bilinear", antialias=True)    F.interpolate(k, (
 F.interpolate(d)    F.interpolate(d, 2, 2)    F.interpolate(d, (2,))    F.interpolate(d, 0)    F.interpolate(a, 2)
 F.interpolate(d, 2, mode="linear")    F.interpolate(d, 2, align_corners=True)    F.interpolate(d, 2, antialias=True)
 F.interpolate(k.detach(), None, (1.1, 2))    F.interpolate(k.detach(), None, (1.1, 2), "bilinear")
+F.batch_norm(d, None, None, w[0, :4], w[1, :4], True) ** 2    F.group_norm(d, 4, w[0, :4], w[1, :4]) ** 2
 F.pixel_shuffle(d, 2)    F.pixel_shuffle(d, 3)    F.pixel_unshuffle(k[:, :, :4], 2)    F.pixel_unshuffle(k, 2)
 """)
 
@@ -81,7 +82,7 @@ def random_call(kind, rng):
         return f"F.conv_transpose{rank}d({x}, {filters}, {settings}, output_padding={each(0, 1)})"
     window, flags = f"{each(2, 4)}, {each(1, 4)}, {each(0, 1)}", [rng.random() < 0.5 for _ in range(2)]
     if kind == "max":
-        return f"F.max_pool{rank}d({x}.round() + {x} - {x}.detach(), {window}, {each(1, 2)}, {flags[0]}, True)"
+        return f"F.max_pool{rank}d({x}.round() + ({x} - {x}.detach()), {window}, {each(1, 2)}, {flags[0]}, True)"
     if kind == "average":
         return f"F.avg_pool{rank}d({x}, {window}, {flags[0]}, {flags[1]})"
     if kind == "adaptive":
