@@ -195,6 +195,24 @@ class Module:
             module = child
         return module
 
+    def _get_member(self, target: str, registry: str) -> Any:
+        path, _, name = target.rpartition(".")
+        members = vars(self.get_submodule(path))[registry]
+        if name not in members:
+            raise AttributeError(f"{target!r} is not among the {registry[1:]} of {type(self).__name__}")
+        return members[name]
+
+    def get_parameter(self, target: str) -> Any:
+        """The parameter with a dotted name."""
+        return self._get_member(target, "_parameters")
+
+    def get_buffer(self, target: str) -> Any:
+        """The buffer with a dotted name."""
+        return self._get_member(target, "_buffers")
+
+    def compile(self, **options: Any) -> None:
+        """A speed hint, which is ignored: every graph is fused."""
+
     def apply(self, fn: Callable[[Any], object]) -> Self:
         """Call `fn` on every module, children first."""
         for child in self.children():

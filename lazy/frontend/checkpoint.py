@@ -131,7 +131,8 @@ def checkpoint(
     """`function(*args, **kwargs)`, saving only its arguments for `backward`, which calls it again.
 
     The second call draws the same random numbers, unless `preserve_rng_state` is off. Whatever else the function reads,
-    such as parameters, must be unchanged by then. It acts as PyTorch's `use_reentrant=False` whatever is passed.
+    such as parameters, must be unchanged by then. Tensors may come and go in nested tuples, lists and dicts.
+    It acts as PyTorch's `use_reentrant=False` whatever is passed.
     """
     if not mode.enabled:
         return function(*args, **kwargs)

@@ -75,13 +75,15 @@ class Tensor(Methods):
     def __init__(
         self,
         data: Any = (),
-        *,
+        *_sizes: object,
         dtype: DType | None = None,
         device: str | Device | None = None,
         requires_grad: bool = False,
     ) -> None:
         from lazygrad.frontend.creation import tensor
 
+        if _sizes:
+            raise TypeError("Tensor takes data, not sizes: for a tensor of a given shape use empty(*sizes)")
         self._grad = self._step = self._base = self._seen = None
         self._share(tensor(data, dtype=dtype, device=device))
         self.requires_grad = requires_grad

@@ -2,3 +2,4 @@
 
 from lazygrad.nn.optim.lr_scheduler import *  # noqa: F403
 from lazygrad.nn.optim.lr_scheduler import __all__ as __all__
+from lazygrad.nn.optim.lr_scheduler import _LRScheduler as _LRScheduler

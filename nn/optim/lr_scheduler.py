@@ -87,6 +87,9 @@ class LRScheduler:
         vars(self).update(copy.deepcopy({k: v for k, v in state_dict.items() if k != "lr_lambdas"}))
 
 
+_LRScheduler = LRScheduler  # the name under which many scripts still subclass it
+
+
 class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(epoch)`. There may be one function for each group."""
 

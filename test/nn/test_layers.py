@@ -1,6 +1,7 @@
 """Each layer beside PyTorch's: the same state, results and gradients, in training and then in evaluation."""
 
 import copy
+import importlib
 
 import numpy as np
 import pytest
@@ -173,11 +174,20 @@ def test_batch_norm_does_not_hoard_batches_when_nothing_reads_its_statistics(dev
     assert live[-1] < live[3] + 4096 * 4 * 4
 
 
+def test_a_query_that_sees_no_key_gets_only_the_output_bias():
+    layer, x = nn.MultiheadAttention(4, 2), lg.ones(3, 4)
+    result, weights = layer(x, x, x, lg.ones(3, dtype=lg.bool))
+    assert not result.any() and weights.isnan().all()
+
+
 def test_dicts_and_lists_of_members():
     model = nn.ModuleDict({"b": nn.Linear(1, 1), "a": nn.ParameterList([lg.ones(1)]).append(lg.ones(2))})
     model.update([("c", nn.ParameterDict({"y": lg.ones(1), "x": lg.ones(1)}))])
     assert [name for name, _ in model.named_parameters()] == ["b.weight", "b.bias", "a.0", "a.1", "c.x", "c.y"]
     assert model.a is model["a"] and model.a[-1].shape == (2,) and model.c["x"].requires_grad
+    assert model.get_parameter("c.x") is model.c.x
+    with pytest.raises(AttributeError, match="buffers"):
+        model.get_buffer("c.x")
     del model["b"]
     assert list(model) == ["a", "c"] and "b" not in model and len(list(model.parameters())) == 4
 
@@ -205,3 +215,10 @@ def test_truncated_and_orthogonal_fills():
 def test_what_is_absent_names_an_alternative():
     with pytest.raises(AttributeError, match=r"lazygrad\.nn\.distributed"):
         nn.DataParallel  # noqa: B018
+    with pytest.raises(AttributeError, match="cast with to"):
+        lg.autocast  # noqa: B018
+    with pytest.raises(TypeError, match="use empty"):
+        lg.Tensor(3, 4)
+    for name in ("lazygrad.distributed", "lazygrad.nn.parallel"):
+        with pytest.raises(ImportError, match=r"use lazygrad\.nn\.distributed"):
+            importlib.import_module(name)
