@@ -39,7 +39,8 @@ fn min_f32(a: f32, b: f32) -> f32 {
 fn div_f32(a: f32, b: f32) -> f32 {
   let rough = a / b;
   let step = fma(-rough, b, a) / b;
-  return select(rough, rough + step, is_finite(step) & (step != 0.0));
+  let both_zero = ((bitcast<u32>(a) | bitcast<u32>(b)) << 1u) == 0u;
+  return nan_if(select(rough, rough + step, is_finite(step) & (step != 0.0)), both_zero);
 }
 
 fn sqrt_f32(x: f32) -> f32 {

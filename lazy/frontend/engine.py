@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Collection, Iterable, Sequence
+from math import prod
 from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
@@ -15,6 +16,8 @@ from lazygrad.frontend.views import Expand, summed_to
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell, realize_cells, watching
 from lazygrad.runtime.compute import no_collection
+
+LARGE_FORWARD = 1 << 28  # elements in all of a forward pass's results
 
 
 class _Losses(threading.local):
@@ -124,6 +127,10 @@ def _through_hooks(step: Step, gradient: Tensor) -> Tensor:
     return gradient
 
 
+def _is_large(steps: Sequence[Step]) -> bool:
+    return sum([prod(step.shape) for step in steps]) > LARGE_FORWARD
+
+
 def accumulate(
     outputs: Sequence[Tensor],
     seeds: Sequence[tuple[Step, Tensor]],
@@ -141,6 +148,8 @@ def accumulate(
     earlier = [grad for owner in owners.values() if (grad := owner.grad) is not None]
     if earlier:
         realize_step(earlier)  # so that accumulation holds one micro-batch at a time
+    if watching.watcher is None and not outputs[0].device._backend.is_host and _is_large(steps):
+        realize_step(outputs)  # the device runs the forward pass while the host builds the rest
     with no_collection():
         gradients = propagate(steps, seeds, owners, retain, create)
     if watching.watcher is None:

@@ -12,11 +12,14 @@ from lazygrad.kernels import scatter
 from lazygrad.kernels.group import as_product
 from lazygrad.kernels.index import ceil_div
 from lazygrad.kernels.limits import Limits
+from lazygrad.kernels.matrix import CHUNK, narrow_dtype, narrow_source
 from lazygrad.kernels.sort import SCAN_BLOCK, MergeRuns, sort_block
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
 from lazygrad.ops.shapes import resized
+
+MANY_READS = 256  # a product that reads each element this often gains from a copy with aligned rows
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Lowered:
 def lower(program: Program, limits: Limits) -> Lowered:
     steps: list[Node] = []
     leaves: dict[Op, list[Node]] = {Op.BUFFER: [], Op.SCALAR: []}
+    padded: dict[Node, Node] = {}
     for op, numbers, arg, shape, dtype in program.steps:
         srcs = tuple([steps[number] for number in numbers])
         node = Node(op, srcs, arg, shape, dtype)
@@ -37,7 +41,10 @@ def lower(program: Program, limits: Limits) -> Lowered:
             leaves[op].append(node)
         elif op is Op.REDUCE and as_product(node):
             # A product of its own, so that no other reader can make the scheduler store it.
-            product = build.binary(Op.MUL, *srcs[0].srcs)
+            operands = srcs[0].srcs
+            if limits.matrix_bytes and narrow_dtype(*operands):
+                operands = tuple([_aligned(each, srcs[0].size, padded) for each in operands])
+            product = build.binary(Op.MUL, *operands)
             node = Node(op, (product,), arg, shape, dtype)
         elif op in _REWRITES and node.size:
             node = _REWRITES[op](node, limits)
@@ -52,6 +59,25 @@ def _int(value: int) -> Node:
 
 def _first(x: Node, length: int) -> Node:
     return build.slice_(x, [Span(len(x.shape) - 1, _int(0), length)])
+
+
+def _aligned(operand: Node, terms: int, padded: dict[Node, Node]) -> Node:
+    """A 16-bit operand, read from a copy with padded rows if they are not whole chunks, as tensor cores need."""
+    source = narrow_source(operand)
+    assert source is not None
+    length = source.shape[-1] if source.shape else 0
+    if length % CHUNK == 0 or length < 8 * CHUNK or terms < MANY_READS * source.size or source.size < 1 << 16:
+        return operand
+    if source not in padded:
+        widths = [(0, 0)] * (len(source.shape) - 1) + [(0, -length % CHUNK)]
+        padded[source] = _first(build.store(build.pad(source, widths, build.const(0, source.dtype))), length)
+    views, result = [], padded[source]
+    while operand is not source:
+        views.append(operand)
+        operand = operand.srcs[0]
+    for view in reversed(views):
+        result = Node(view.op, (result, *view.srcs[1:]), view.arg, view.shape, view.dtype)
+    return result
 
 
 def _in_blocks(x: Node, block: int, fill: Number) -> Node:

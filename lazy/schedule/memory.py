@@ -12,6 +12,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.schedule.fusion import Reads
 from lazygrad.schedule.storage import Storage
 
+LARGE_INPUT = 1 << 20  # bytes from which an input that is no longer needed lends its buffer to other values
 BRIEF = 4  # kernels
 Reuse = dict[Node, Node]  # an output, and the node whose buffer it is written into
 
@@ -121,7 +122,7 @@ def assign_slots(steps: list[tuple[Group, Reuse]], inputs: list[Node], kept: Ite
     lasting = {first.get(node, node) for node in kept}
     leaving = defaultdict(list)
     for tenant, time in leaves_at.items():
-        if tenant not in lasting and tenant.op is not Op.BUFFER:
+        if tenant not in lasting and (tenant.op is not Op.BUFFER or tenant.nbytes >= LARGE_INPUT):
             leaving[time].append(tenant)
 
     free: dict[int, list[int]] = defaultdict(list)  # by size
@@ -140,7 +141,10 @@ def assign_slots(steps: list[tuple[Group, Reuse]], inputs: list[Node], kept: Ite
                     slots.sizes.append(size)
             slots.of[member.node] = slots.of[tenant]
         for tenant in leaving[time]:
-            free[slots.sizes[slots.of[tenant] - slots.inputs]].append(slots.of[tenant])
+            slot = slots.of[tenant]
+            free[size_class(inputs[slot].nbytes) if slot < len(inputs) else slots.sizes[slot - len(inputs)]].append(
+                slot
+            )
     for node in kept:
         if node not in slots.of:  # it has no elements, and so no kernel
             slots.of[node] = slots.inputs + len(slots.sizes)

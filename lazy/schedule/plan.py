@@ -85,7 +85,7 @@ def schedule(program: Program, limits: Limits, choose: ChooseTiling | None = Non
     inputs = [node for node in lowered.steps if node.op is Op.BUFFER]
     kept = {step: lowered.steps[step] for step in program.roots}
     kept |= {step: node for step, node in enumerate(lowered.steps) if node in storage.kept and node.op is not Op.BUFFER}
-    slots = assign_slots(steps, inputs, kept.values())
+    slots = assign_slots(steps, inputs, [*kept.values(), *storage.kept.intersection(inputs)])
 
     launches, suspect, tensors, guards = [], set[Node](), set(inputs), False
     for group, reuse in steps:
@@ -105,6 +105,8 @@ def schedule(program: Program, limits: Limits, choose: ChooseTiling | None = Non
         scalars=tuple(node.dtype for node in lowered.scalars),
         outputs={step: slots.of[node] for step, node in kept.items()},
         output_bytes=tuple(node.nbytes for node in kept.values()),
-        overwrites=tuple(sorted({slots.of[node] for node in tensors.difference(inputs)})),
+        overwrites=tuple(
+            sorted({slot for node, slot in slots.of.items() if slot < len(inputs) and node is not inputs[slot]})
+        ),
         guards=guards,
     )

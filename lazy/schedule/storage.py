@@ -183,7 +183,8 @@ class _Marker:
         cost, size = body.cost, node.size
         if body.loads and size > 4 * max(load.size for load in body.loads) and cost <= MODEST and demand != OPERAND:
             return None  # it is far larger than what it is made from
-        if node in self.held:
+        # A checked index stays lazy, so that the plan which updates the weights checks it too.
+        if node in self.held and not (body.checks and node.dtype.kind != "float" and cost <= CHEAP):
             pinned = sum(load.nbytes for load in body.loads if load not in self.held)
             if cost > (CHEAP if size > 1 else MODEST) or 2 * pinned >= node.nbytes:
                 return "a live tensor needs it"
