@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from lazygrad.kernels.index import ceil_div
 from lazygrad.kernels.limits import Limits
+from lazygrad.ops.dtypes import DType
 from lazygrad.ops.shapes import Shape
 
+SHORT_SUM = 1024
 LONGEST_SUM = 16_384  # a longer running total in float32 loses accuracy
 
 
@@ -20,6 +22,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     buffers: int = 1  # with two, one is filled while the other is read, which saves a barrier
+    tensor_cores: bool = False
 
     @property
     def threads(self) -> int:
@@ -27,12 +30,16 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
+        if self.tensor_cores:
+            slabs = (self.m + self.n) * (self.depth + 8) * self.buffers
+            return max(2 * slabs, 4 * self.m * (self.n + 8))
         return 4 * self.buffers * self.depth * (self.m + self.n + 8)
 
 
 class Problem(NamedTuple):
     sizes: Shape  # (batch, m, n, k)
     along_k: tuple[bool, ...]  # for each operand: whether its memory is contiguous along the sum
+    narrow: DType | None = None  # the 16-bit dtype that holds both operands, if one does
 
 
 class Tiling(NamedTuple):
@@ -51,6 +58,11 @@ TILES = {
     Tile(32, 32, 16, 4, 4): 0.55,
     Tile(16, 64, 16, 4, 4): 0.5,
     Tile(64, 16, 16, 4, 4): 0.5,
+    Tile(128, 128, 64, 8, 16, buffers=3, tensor_cores=True): 9.0,
+    Tile(128, 128, 32, 8, 16, buffers=4, tensor_cores=True): 8.0,
+    Tile(128, 64, 32, 8, 8, buffers=4, tensor_cores=True): 6.5,
+    Tile(64, 64, 32, 4, 8, buffers=4, tensor_cores=True): 4.5,
+    Tile(32, 64, 64, 4, 4, buffers=4, tensor_cores=True): 2.5,
 }
 
 
@@ -64,7 +76,8 @@ def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     """Roughly the time that a tiling takes, in multiply-adds of one unit."""
     (tile, parts), (batch, m, n, k) = tiling, sizes
     groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
-    each = tile.m * tile.n * (ceil_div(k, parts * tile.depth) * tile.depth + 32) / TILES[tile]
+    start_and_end = 128 if tile.tensor_cores else 32  # in terms of the sum
+    each = tile.m * tile.n * (ceil_div(k, parts * tile.depth) * tile.depth + start_and_end) / TILES[tile]
     # The device ends part idle, and a unit needs several hundred threads to hide its waits.
     turns = max(groups / limits.units + 0.6 * (256 / tile.threads) ** 0.5, 256 / tile.threads)
     adding_up = 0 if parts == 1 else 60 * parts * batch * m * n / limits.units + 600_000
@@ -76,5 +89,14 @@ def candidates(problem: Problem, limits: Limits) -> list[Tiling]:
     sizes = problem.sizes
     fewest = ceil_div(sizes[3], LONGEST_SUM)
     counts = [fewest * n for n in (1, 2, 3, 4, 5, 7, 11, 16, 24, 32, 64, 128) if n == 1 or fewest * n * 64 <= sizes[3]]
-    tiles = [tile for tile in TILES if tile.shared_bytes <= limits.shared_bytes and tile.threads <= limits.threads]
+    tensor_cores = bool(problem.narrow and limits.matrix_bytes)
+    room = limits.matrix_bytes if tensor_cores else limits.shared_bytes
+    # A short sum keeps its epilogue, unless a few rows meet a large matrix and could not fill the device otherwise.
+    if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
+        counts = [1]
+    tiles = [tile for tile in TILES if tile.tensor_cores == tensor_cores and tile.shared_bytes <= room]
+    # A short sum keeps its epilogue, unless a few rows meet a large matrix and could not fill the device otherwise.
+    if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
+        counts = [1]
+    tiles = [tile for tile in tiles if tile.threads <= limits.threads]
     return sorted([Tiling(tile, n) for tile in tiles for n in counts], key=lambda tiling: _cost(tiling, sizes, limits))

@@ -55,7 +55,7 @@ def explain(*tensors: Tensor) -> Explanation:
             plan, target = schedule(program, backend.limits, backend.choose_tiling), backend.info.name
             sources = {kernel: backend.source(kernel) for kernel in {launch.kernel for launch in plan.launches}}
         else:
-            limits, print_kernel = Limits(buffer_bytes=1 << 33), backend_module("wgpu").print_kernel
+            limits, print_kernel = Limits(buffer_bytes=1 << 33, units=8), backend_module("wgpu").print_kernel
             plan, target = schedule(program, limits), "a GPU with WebGPU's default limits"
             sources = {kernel: print_kernel(kernel, limits) for kernel in {launch.kernel for launch in plan.launches}}
     kernels = [ExplainedKernel(each.kernel.name, sources[each.kernel], each.reason) for each in plan.launches]

@@ -142,7 +142,7 @@ class _Fuser:
             if node.arg != first.arg._replace(part=_PARTNERS[first.arg.part]):
                 return "its reader is another part of attention"
         elif work.tile or work.redone:
-            return "its reader is a matrix product"
+            return "its reader starts a matrix product"
         if any(members[need].in_place for need in work.needs if need in members):
             return "its reader sees more than the slice that it writes"
         if work.in_place and (unshaped(node.srcs[0]) in members or unshaped(node.srcs[0]) in group.inputs):

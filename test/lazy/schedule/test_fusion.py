@@ -28,6 +28,7 @@ ONE_KERNEL = {
     "layer norm of a sum": lambda: F.layer_norm(given(64, 96) + given(64, 96), (96,)),
     "linear, bias and GELU": lambda: F.gelu(F.linear(given(4, 1024, 768), given(3072, 768), given(3072))),
     "small linear, bias and GELU": lambda: F.gelu(F.linear(given(37, 50), given(70, 50), given(70))),
+    "mid-sized linear and GELU": lambda: F.gelu(F.linear(given(64, 768), given(512, 768), given(512))),
     "linear and residual": lambda: given(512, 512) + F.linear(given(512, 128), given(512, 128)),
     "transposed product": lambda: given(128, 256).T @ given(512, 128).T,
     "norm and matrix-vector": lambda: F.linear(F.layer_norm(given(1, 768), (768,), given(768)), given(2304, 768)),
