@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from lazygrad.kernels.ir import Array, Do, Kernel, Statement, Value, walk
+from lazygrad.kernels.ir import CACHED_STATEMENTS, Array, Do, Kernel, Statement, Value, walk
 from lazygrad.kernels.limits import Limits
 from lazygrad.runtime.cache import BoundedCache
 
@@ -69,7 +69,7 @@ class _Family:
 class Generalizer:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._families: BoundedCache[Hashable, _Family] = BoundedCache(256)
+        self._families: BoundedCache[Hashable, _Family] = BoundedCache(CACHED_STATEMENTS)
 
     def __call__(self, kernel: Kernel, plan: int) -> Kernel:
         """A kernel that does the same as this new one, and may have the source of an earlier one."""
@@ -80,7 +80,7 @@ class Generalizer:
         family = self._families.get(key)
         if family is None:
             family = _Family(numbers)
-            self._families.put(key, family)
+            self._families.put(key, family, kernel.length)
         family.varying.update(i for i, (a, b) in enumerate(zip(numbers, family.numbers, strict=True)) if a != b)
         if len(family.plans) <= EXACT_PLANS:
             family.plans.add(plan)

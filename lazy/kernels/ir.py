@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.ops.primitives import Op
+
+CACHED_STATEMENTS = 300_000  # in each cache of kernels
 
 Type = Literal["f32", "i32", "u32", "bool"]
 
@@ -86,6 +89,14 @@ class Do(Enum):
     BARRIER = auto()
     RETURN = auto()
 
+    # Only for devices with `Limits.matrix_bytes`. Positions count 16 bytes, and matrix.py says who holds what.
+    PACK = auto()  # two floats, rounded to the 16-bit dtype in `detail`, as one word
+    START_COPY = auto()  # (to, from, count) between the arrays in `detail`: `count` 16-bit elements, then zeros
+    GROUP_COPIES = auto()  # the copies that this thread has started since the last one of these become a group
+    AWAIT_COPIES = auto()  # all its groups but the newest `detail`
+    LOAD_TILES = auto()  # four 8 x 8 tiles, of which each thread names one row; `detail` is (array, transposed)
+    MULTIPLY_TILES = auto()  # (a, b0, b1, c): c + a @ b for 16 x 16 by 16 x 8 of the dtype in `detail`
+
 
 class Statement(NamedTuple):
     op: Op | Do
@@ -113,6 +124,11 @@ class Kernel:
     body: Sequence[Statement]
     flops: int = 0  # of products and attention alone
     constants: tuple[int, ...] = ()  # the last of the parameters, which are the same at each launch
+
+    @cached_property
+    def length(self) -> int:
+        """Its statements, which is what the host memory that it takes follows."""
+        return sum(1 for _ in walk(self.body))
 
     @property
     def nbytes(self) -> int:

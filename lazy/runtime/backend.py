@@ -14,7 +14,7 @@ from lazygrad.graph.program import Program
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.cache import BoundedCache
 
-PLAN_CACHE_STEPS = 400_000  # plans are weighed by their steps, since that is what their memory follows
+PLAN_CACHE_STEPS = 600_000  # plans are weighed by their steps and statements, since their memory follows those
 
 
 @dataclass
@@ -42,6 +42,7 @@ class DeviceInfo:
     type: str
     features: tuple[str, ...] = ()
     limits: dict[str, int] = field(default_factory=dict)
+    version: str = ""  # of the library or the driver behind it
 
 
 class Buffer:
@@ -55,6 +56,7 @@ class Executable(ABC):
 
     outputs: tuple[int, ...]  # the steps whose values `run` returns: the roots in order, then others worth keeping
     overwrites: tuple[int, ...]  # the positions in `inputs` of the buffers that `run` may use up
+    weight = 0  # the statements of its kernels
 
     @abstractmethod
     def run(self, inputs: Sequence[Buffer], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
@@ -70,6 +72,7 @@ class Backend(ABC):
     is_host = False  # whether reading a value is free of any wait for a device
     fuses_attention = False  # whether it runs Op.ATTENTION, for heads up to `attention_width` wide
     attention_width = 0
+    narrow_attention = False  # whether attention on 16-bit floats should store its results in 16 bits too
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -80,11 +83,14 @@ class Backend(ABC):
         executable = self._plans.get(program)
         if executable is None:
             executable = self.compile(program)
-            self._plans.put(program, executable, weight=len(program.steps) + 100)
+            self._plans.put(program, executable, weight=len(program.steps) + executable.weight + 100)
         return executable
 
     def flush(self) -> None:  # noqa: B027 - most backends hold nothing back
         """Start any work that is being held back."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Hand back the memory that is being kept for later tensors."""
 
     def forget_plans(self) -> None:
         self._plans = BoundedCache(PLAN_CACHE_STEPS)

@@ -16,6 +16,7 @@ from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.backend import Backend, integer_bounds
 from lazygrad.runtime.devices import Device, lock
+from lazygrad.runtime.interrupts import Uninterrupted
 
 
 @contextmanager
@@ -46,9 +47,10 @@ def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -
         buffer, scalar = Op.BUFFER, Op.SCALAR
         inputs = [node.payload for node in order if node.op is buffer]
         scalars = [node.payload for node in order if node.op is scalar]
-        results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
-        for step, result in zip(executable.outputs, results, strict=True):
-            order[step].become(result)
+        with Uninterrupted(bool(executable.overwrites) and not device._backend.is_host):
+            results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
+            for step, result in zip(executable.outputs, results, strict=True):
+                order[step].become(result)
         del order, program  # freed now, they are not there for the collector to walk
 
 

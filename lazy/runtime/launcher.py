@@ -17,7 +17,7 @@ from lazygrad.graph.program import Program
 from lazygrad.kernels.attention import widest_head
 from lazygrad.kernels.generalize import Generalizer
 from lazygrad.kernels.index import round_up
-from lazygrad.kernels.ir import Kernel
+from lazygrad.kernels.ir import CACHED_STATEMENTS, Kernel
 from lazygrad.kernels.limits import Limits
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable
@@ -60,12 +60,13 @@ class KernelBackend(Backend):
         super().__init__(info)
         self.limits = limits
         self.attention_width = widest_head(limits)
+        self.narrow_attention = bool(limits.matrix_bytes)
         self.pool = Pool(self.allocate, self.free, self.stats)
         self.choose_tiling: ChooseTiling | None = None
         self.on_timed: Callable[[Kernel, float], None] | None = None  # set while profiling
         self._generalize = Generalizer(limits)
         self._plans_seen = count()
-        self._compiled: BoundedCache[Kernel, Compiled] = BoundedCache(1024)
+        self._compiled: BoundedCache[Kernel, Compiled] = BoundedCache(CACHED_STATEMENTS)
         self._pipelines: BoundedCache[str, Any] = BoundedCache(1024)
 
     @abstractmethod
@@ -112,6 +113,9 @@ class KernelBackend(Backend):
     def compile(self, program: Program) -> Executable:
         return PlanRunner(self, schedule(program, self.limits, self.choose_tiling))
 
+    def release_memory(self) -> None:
+        self.pool.release()
+
     def load(self, kernels: Sequence[Kernel], exact: bool = False) -> list[Compiled]:
         """Compile those of a plan's kernels that are new, all at once."""
         found = {kernel: self._compiled.get(kernel) for kernel in kernels}
@@ -127,7 +131,7 @@ class KernelBackend(Backend):
             self.stats.compiles += 1
         for kernel, source in sources.items():
             found[kernel] = compiled = Compiled(general[kernel], pipelines[source])
-            self._compiled.put(kernel, compiled)
+            self._compiled.put(kernel, compiled, kernel.length)
         return [found[kernel] for kernel in kernels]  # type: ignore[misc]
 
     def _new_buffer(self, nbytes: int) -> PooledBuffer:
@@ -219,6 +223,7 @@ class PlanRunner(Executable):
         self._cuts = _cuts(plan)
         self._is_short = sum(_operations(launch.kernel) for launch in plan.launches) < SHORT_OPERATIONS
         self._runs_unread = 0
+        self.weight = sum(kernel.length for kernel in {launch.kernel for launch in plan.launches})
         self.outputs = tuple(plan.outputs)
         self.overwrites = plan.overwrites
         self._bound: BoundedCache[tuple[Memory, ...], list[Any]] = BoundedCache(8)

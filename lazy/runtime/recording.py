@@ -18,6 +18,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import compute
 from lazygrad.runtime.devices import Device
+from lazygrad.runtime.interrupts import Uninterrupted
 from lazygrad.runtime.recorder import Recorder, copied, distinct_roots, grad_cell
 
 _BUFFER = Op.BUFFER
@@ -126,6 +127,10 @@ class Recording:
         return scalars
 
     def run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
+        with Uninterrupted(bool(self._overwritten) and not self._device._backend.is_host):
+            return self._run(cells, arguments, scalars)
+
+    def _run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
         device = self._device
         for i, tensor in enumerate(arguments):
             if tensor._views or i in self._only_read:

@@ -10,7 +10,7 @@ from lazygrad.graph.program import Program
 from lazygrad.kernels import tiles
 from lazygrad.kernels.generate import describe, generate
 from lazygrad.kernels.group import Group
-from lazygrad.kernels.ir import Kernel
+from lazygrad.kernels.ir import CACHED_STATEMENTS, Kernel
 from lazygrad.kernels.limits import Limits
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
@@ -23,7 +23,7 @@ from lazygrad.schedule.storage import choose_storage
 
 MAX_ELEMENTS = (1 << 31) - 1
 
-_kernels: BoundedCache[Hashable, Kernel] = BoundedCache(1024)
+_kernels: BoundedCache[Hashable, Kernel] = BoundedCache(CACHED_STATEMENTS)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def schedule(program: Program, limits: Limits, choose: ChooseTiling | None = Non
         kernel = _kernels.get((call.key, limits))
         if kernel is None:
             kernel = generate(call, limits)
-            _kernels.put((call.key, limits), kernel)
+            _kernels.put((call.key, limits), kernel, kernel.length)
         reason = "; ".join(dict.fromkeys(reasons.get(m.node) or storage.reasons[m.node] for m in group.outputs))
         buffers, scalars = [slots.of[node] for node in call.buffers], [node.payload for node in call.scalars]
         launches.append(Launch(kernel, tuple(buffers), tuple(scalars), reason))

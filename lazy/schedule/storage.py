@@ -18,6 +18,7 @@ CHEAP = 6  # work that is better done twice than stored
 MODEST = 24  # work that is better done twice than given a kernel, or much memory, of its own
 SHORT_VECTOR = 8192  # elements that each row of a matrix-vector product can afford to compute again
 MAX_INLINED = 64  # nodes between two stored ones
+MAX_REORDERS = 6  # reshapes of a permute among them, each of which adds divisions
 MAX_PADS = 4  # slice updates that may be inlined on top of each other, as selects
 
 _OWN_KERNEL = {
@@ -65,6 +66,14 @@ class Storage:
 
 def _widens(node: Node) -> bool:
     return node.op is Op.CAST and node.dtype.itemsize == 4 and node.dtype.kind == node.srcs[0].dtype.kind
+
+
+def _reorders(node: Node) -> bool:
+    return node.op is Op.RESHAPE and node.srcs[0].op is Op.PERMUTE
+
+
+def _is_no_larger(node: Node, body: Inlined) -> bool:
+    return any(load.size >= node.size for load in body.loads)
 
 
 def bindings(loads: Iterable[Node], limits: Limits) -> int:
@@ -177,6 +186,8 @@ class _Marker:
             return None
         if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND:
             return "its kernel is long enough"
+        if _reorders(node) and sum(map(_reorders, body.nodes)) > MAX_REORDERS and _is_no_larger(node, body):
+            return "its index arithmetic is long enough"
         demand = self.demand.get(node, ONCE)
         if demand == ONCE or node.op in MOVEMENT:
             return None
