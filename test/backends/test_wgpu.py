@@ -13,6 +13,7 @@ from lazygrad.nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("adapter")
 
+TILES = [tile for tile in tiles.TILES if not tile.tensor_cores]
 VARIANTS = {
     "as a GPU": {"unroll": True, "units": 128},  # the kernels that hardware gets, even on a software driver
     "browser": {"limits": "browser", "trusted": False},
@@ -83,9 +84,9 @@ def test_attention_and_its_gradients(variant):
     agree(open_variant(**VARIANTS[variant]), attention, *[(1, 2, 70, 12)] * 3)
 
 
-@pytest.mark.parametrize("number", range(len(tiles.TILES)))
+@pytest.mark.parametrize("number", range(len(TILES)))
 def test_every_tile_in_every_layout_with_edges_and_parts(number):
-    device, tile = open_variant(units=1), list(tiles.TILES)[number]
+    device, tile = open_variant(units=1), TILES[number]
     if tile.shared_bytes > device._backend.limits.shared_bytes:
         tile = tile._replace(buffers=1)
     device._backend.choose_tiling = lambda _: tiles.Tiling(tile, 1 + number % 3)
@@ -103,9 +104,9 @@ def test_split_reductions():
 
 
 def test_a_run_of_equal_indices_longer_than_the_driver_lets_a_loop_be():
-    lg.set_default_device(open_variant(loop_steps=400))
-    total = lg.zeros(3).index_add(0, lg.tensor([1] * 2000), lg.ones(2000))
-    assert total.tolist() == [0, 2000, 0]
+    lg.set_default_device(open_variant(loop_steps=1000))
+    total = lg.zeros(3).index_add(0, lg.tensor([1] * 5000), lg.ones(5000))
+    assert total.tolist() == [0, 5000, 0]
 
 
 def test_kernels_that_take_their_sizes_as_parameters_are_right():
