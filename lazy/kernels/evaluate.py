@@ -47,7 +47,8 @@ class Evaluator:
             node, index = node.srcs[0], self._unmove(node, index)
         if node in self.results:
             return self.results[node]
-        key = (node, index)
+        # Spare lanes are clamped onto the index of a real one, and must not lend it their reductions.
+        key = (node, index, *self.results.values())
         value: Value | None = self.code.known.get(key)
         if value is None:
             value = self.load(node, ix.flatten(index, node.shape)) if node in self.loaded else self.compute(node, index)
@@ -57,6 +58,17 @@ class Evaluator:
     def operand(self, node: Node, index: Index) -> Value:
         """An element of a node that is broadcast to the shape that `index` is in."""
         return self.value(node, ix.broadcast(index, node.shape))
+
+    def locate(self, node: Node, index: Index) -> tuple[Node, Expr] | None:
+        """Where in memory `operand` would find an element, if it is only loaded and widened."""
+        index = ix.broadcast(index, node.shape)
+        while node not in self.loaded:
+            if node.op in MOVEMENT:
+                index = self._unmove(node, index)
+            elif node.op is not Op.CAST or node.dtype.itemsize < 4:
+                return None
+            node = node.srcs[0]
+        return node, ix.flatten(index, node.shape)
 
     def compute(self, node: Node, index: Index) -> Value:
         code, op, type = self.code, node.op, type_of(node.dtype)

@@ -86,6 +86,37 @@ def _new_group(work: Work) -> Group:
     return group
 
 
+def _are_partners(first: Node, second: Node) -> bool:
+    """Whether two parts of one attention come out of the same kernel."""
+    if not (first.op is second.op is Op.ATTENTION and second.srcs[: len(first.srcs)] == first.srcs):
+        return False
+    return bool(second.arg == first.arg._replace(part=_PARTNERS[first.arg.part]))
+
+
+def _clash_of_kinds(group: Group, work: Work, alone: Group) -> str | None:
+    if len(group.members) == 1 and _are_partners(group.members[0].node, work.node):
+        return None
+    if alone.skeleton in _ALONE.values():
+        return "its reader has a kernel of its own kind"
+    if group.skeleton in _ALONE.values():
+        return "its kernel has no epilogue"
+    if work.tile or work.redone:
+        return "its reader starts a matrix product"
+    return "its reader needs a value that this kernel redoes" if work.body.loads.intersection(group.redone) else None
+
+
+def _clash_of_writes(group: Group, work: Work) -> str | None:
+    needs = work.needs
+    for member in group.members:
+        if member.in_place and member.node in needs:
+            return "its reader sees more than the slice that it writes"
+        if member.in_place and unshaped(member.node.srcs[0]) in needs:
+            return "its reader needs a value that this kernel overwrites"
+    if work.in_place and (needs[0] in group.inputs or any(member.node is needs[0] for member in group.members)):
+        return "its reader overwrites it"
+    return None
+
+
 class _Fuser:
     def __init__(self, works: list[Work], storage: Storage, limits: Limits) -> None:
         self.storage, self.limits = storage, limits
@@ -105,9 +136,8 @@ class _Fuser:
         producers = sorted({self.group_of[n] for n in needs if n in self.group_of}, key=self.place.__getitem__)
         alone, now = _new_group(work), next(self.clock)
         size = alone.rows * alone.columns
-        siblings = [
-            self.last_reader[n] for n in needs if n in self.last_reader and (n.size >= size or work.node.op in _ALONE)
-        ]
+        shared = [need for need in needs if need.size >= size or work.node.op is Op.ATTENTION]
+        siblings = [self.last_reader[need] for need in shared if need in self.last_reader]
         siblings = [group for group in siblings if now - self.place[group] <= NEARBY]
         for group in dict.fromkeys([*producers[::-1], *siblings]):
             stays = not producers or self.place[producers[-1]] <= self.place[group]
@@ -116,9 +146,9 @@ class _Fuser:
             if refusal is None:
                 self.place[group] = self.place[group] if stays else now
                 break
-            self.refusals.update(
-                {n: refusal for n in needs if self.group_of.get(n) is group and n not in self.refusals}
-            )
+            for need in needs:
+                if self.group_of.get(need) is group:
+                    self.refusals.setdefault(need, refusal)
         else:
             group = alone
             self.place[group] = now
@@ -132,34 +162,11 @@ class _Fuser:
 
     def _try_join(self, group: Group, work: Work, alone: Group) -> str | None:
         """Add `work` to `group`, or say why not."""
-        node, members = work.node, {member.node: member for member in group.members}
-        if group.skeleton in _ALONE.values() or alone.skeleton in _ALONE.values():
-            first = group.members[0].node
-            if not (
-                node.op is first.op is Op.ATTENTION and node.srcs[: len(first.srcs)] == first.srcs and len(members) == 1
-            ):
-                return f"{'its reader' if alone.skeleton in _ALONE.values() else 'it'} has a kernel of its own kind"
-            if node.arg != first.arg._replace(part=_PARTNERS[first.arg.part]):
-                return "its reader is another part of attention"
-        elif work.tile or work.redone:
-            return "its reader starts a matrix product"
-        if any(members[need].in_place for need in work.needs if need in members):
-            return "its reader sees more than the slice that it writes"
-        if work.in_place and (unshaped(node.srcs[0]) in members or unshaped(node.srcs[0]) in group.inputs):
-            return "a slice of it is written next"
-        if any(m.in_place and unshaped(m.node.srcs[0]) in work.needs for m in group.members):
-            return "its reader needs a value that this kernel overwrites"
-        stored = [each for each in members if not self._stays_inside(each, work)]
-        buffers = {*group.inputs, *work.body.loads.difference(members), *stored, node}
-        checks = work.in_place or any(n.op in (Op.CHECK, Op.UPDATE) for n in group.nodes | work.body.nodes)
-        if bindings(buffers, self.limits) + checks > self.limits.bindings:
-            return "one kernel for both would need too many buffers"
-        if len(group.nodes | work.body.nodes) > MAX_NODES:
-            return "one kernel for both would be too long"
-        if work.body.loads.intersection(group.redone):
-            return "its reader needs a value that this kernel redoes"
-        if node.op is Op.ATTENTION:
-            group.members.append(Member(node))
+        refusal = _clash_of_kinds(group, work, alone) or _clash_of_writes(group, work) or self._too_large(group, work)
+        if refusal:
+            return refusal
+        if work.node.op is Op.ATTENTION:
+            group.members.append(Member(work.node))
             return None
         trial = self._with_member(group, work, alone)
         if trial is None:
@@ -168,13 +175,18 @@ class _Fuser:
         members = {member.node: member for member in trial.members}
         if any(read in members and at != reads.position_of(members[read]) for read, at in reads.pairs):
             return "its reader needs elements that other threads compute"
-        group.skeleton, group.rows, group.columns, group.members = (
-            trial.skeleton,
-            trial.rows,
-            trial.columns,
-            trial.members,
-        )
+        group.skeleton, group.members = trial.skeleton, trial.members
+        group.rows, group.columns = trial.rows, trial.columns
         return None
+
+    def _too_large(self, group: Group, work: Work) -> str | None:
+        members, nodes = [member.node for member in group.members], group.nodes | work.body.nodes
+        stored = [member for member in members if not self._stays_inside(member, work)]
+        buffers = {*group.inputs, *work.body.loads.difference(members), *stored, work.node}
+        needs_fault_buffer = any(node.op in (Op.CHECK, Op.UPDATE) for node in nodes)
+        if bindings(buffers, self.limits) + needs_fault_buffer > self.limits.bindings:
+            return "one kernel for both would need too many buffers"
+        return "one kernel for both would be too long" if len(nodes) > MAX_NODES else None
 
     def _stays_inside(self, member: Node, work: Work) -> bool:
         """Whether `member` will surely stay in registers, because only its own group and `work` read it."""

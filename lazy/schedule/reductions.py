@@ -13,7 +13,7 @@ from lazygrad.kernels.group import as_product, reduced_length
 from lazygrad.kernels.limits import Limits
 from lazygrad.kernels.reduce import choose_parts
 from lazygrad.kernels.tiles import Problem, Tile, Tiling
-from lazygrad.ops.primitives import ELEMENTWISE, Op, Reduction
+from lazygrad.ops.primitives import ELEMENTWISE, Op
 from lazygrad.schedule.storage import SHORT_VECTOR, Inlined, Storage, bindings
 
 ChooseTiling = Callable[[Problem], Tiling]
@@ -46,25 +46,27 @@ def _partial(node: Node, kind: str, parts: int, storage: Storage, tile: Tile | N
 
 
 def _split(node: Node, parts: int, storage: Storage, limits: Limits, tile: Tile | None) -> list[Work]:
-    """Work for each part of a reduction. `node` is changed into what combines them."""
-    kind = node.arg.kind
-    first = _partial(node, kind, parts, storage, tile)
-    if not kind.startswith("arg"):
-        flat = build.reshape(first.node, (parts, node.size))
-        # Readers keep `node` and its shape, so the second stage is a new node that it only passes on.
-        winner, source = build.reduce(kind, flat, (0,)), first
-        result, works = winner, [first]
-    else:
-        source = _partial(node, kind[3:], parts, storage, tile)
-        flat = build.reshape(source.node, (parts, node.size))
-        winner = Node(Op.REDUCE, (flat,), Reduction(kind, (0,)), (1, node.size), node.dtype)
-        result, works = build.gather(build.reshape(first.node, flat.shape), winner, 0), [first, source]
-    storage.reasons[winner] = storage.reasons[node]
-    storage.bodies[winner] = Inlined(frozenset((winner, flat)) - {source.node}, frozenset((source.node,)))
+    """Work for the parts of a reduction, and for combining them. `node` stays, to pass the result to its readers."""
+    kind, by_part = node.arg.kind, (parts, node.size)
+    partials = [_partial(node, kind, parts, storage, tile)]
+    if kind.startswith("arg"):
+        partials.append(_partial(node, kind.removeprefix("arg"), parts, storage, tile))
+    values = partials[-1].node
+    winner = result = build.reduce(kind, build.reshape(values, by_part), (0,))
+    if kind.startswith("arg"):  # the position that the winning part found
+        result = build.gather(build.reshape(partials[0].node, by_part), winner, 0)
     node.op, node.srcs, node.arg = Op.STORE, (build.reshape(result, node.shape),), None
-    loads = frozenset((winner, first.node) if result is not winner else (winner,))
-    body = Inlined(frozenset((node, node.srcs[0], result, *result.srcs[: result is not winner])) - loads, loads)
-    return [*works, *_settle(winner, storage, limits, None), Work(node, body)]
+    storage.reasons[winner] = storage.reasons[node]
+    storage.bodies[winner] = _body(winner, storage)
+    return [*partials, *_settle(winner, storage, limits, None), Work(node, _body(node, storage))]
+
+
+def _body(node: Node, storage: Storage) -> Inlined:
+    nodes, loads = [node], set()
+    for each in nodes:
+        loads.update(src for src in each.srcs if src in storage)
+        nodes += [src for src in each.srcs if src not in storage]
+    return Inlined(frozenset(nodes), frozenset(loads))
 
 
 def _redo_statistics(work: Work, storage: Storage, limits: Limits) -> None:

@@ -186,6 +186,8 @@ class _Marker:
             return None
         if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND:
             return "its kernel is long enough"
+        if _narrows_a_product(node, body):
+            return "it takes half the memory of the product that it rounds"
         if _reorders(node) and sum(map(_reorders, body.nodes)) > MAX_REORDERS and _is_no_larger(node, body):
             return "its index arithmetic is long enough"
         demand = self.demand.get(node, ONCE)
@@ -233,6 +235,11 @@ class _Marker:
                 self.store(node, reason)
             (self.storage.bodies if node in self.storage else self.inlined)[node] = body
         return again
+
+
+def _narrows_a_product(node: Node, body: Inlined) -> bool:
+    is_half = node.op is Op.CAST and node.dtype.itemsize == 2 and node.size > SHORT_VECTOR
+    return is_half and any(load.size == node.size and as_product(load) for load in body.loads)
 
 
 def _is_normalized_vector(node: Node, body: Inlined) -> bool:

@@ -184,3 +184,13 @@ def test_a_bad_index_on_the_device_raises_once_and_spares_other_writes():
     with pytest.raises(IndexError, match="index 4 is out of range for a dimension of size 4"):
         other.tolist()
     assert (other.tolist(), table.tolist()) == ([1, 1, 1, 1], [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("start", "length"), [(5, 1), (4, 4), (3, 6)])
+def test_a_slice_of_a_reductions_rows_is_written_by_its_kernel(start, length):
+    def write(cache, x):
+        cache[2, :length] = (x.sum(0) + 1).split([start, length, 16 - start - length])[1]
+        assert len(lg.explain(cache).kernels) == 1
+        return cache
+
+    agree("wgpu", write, (4, 8), (6, 16))
