@@ -91,10 +91,32 @@ fn erf_f32(x: f32) -> f32 {
   return nan_if(select(with_sign(1.0 - tail * exp(-a * a), x), series, s < 0.4), is_nan(x));
 }
 
+// 32 binary digits of 2 / pi, the last of them `place` digits after the point.
+fn two_over_pi(place: u32) -> u32 {
+  var digits = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u);
+  let shift = place % 32u;
+  return (digits[place / 32u] << shift) | ((digits[place / 32u + 1u] >> 1u) >> (31u - shift));
+}
+
+// The angle in units of 2^-32 turns, for |x| from 2^13. Whole turns fall off the top of the integer product.
+fn phase_of(x: f32) -> u32 {
+  let bits = bitcast<u32>(x);
+  let digits = (bits & 0x7fffffu) | 0x800000u;
+  let place = ((bits >> 23u) & 0xffu) - 120u;
+  let phase = digits * two_over_pi(place) + u32(f32(digits) * f32(two_over_pi(place + 32u)) * 2.3283064e-10);
+  return select(phase, 0u - phase, x < 0.0);
+}
+
 // sin(x + quarters * pi / 2). pi / 2 is taken off in three pieces, so large angles keep their digits.
 fn sine_from(x: f32, quarters: i32) -> f32 {
-  let k = round(x * 0.636619772);
-  let r = clamp(fma(k, -7.549789954e-8, fma(k, -4.837512969970703e-4, fma(k, -1.5703125, x))), -1.0, 1.0);
+  var k = round(x * 0.636619772);
+  var r = clamp(fma(k, -7.549789954e-8, fma(k, -4.837512969970703e-4, fma(k, -1.5703125, x))), -1.0, 1.0);
+  if abs(x) >= 8192.0 {
+    let phase = phase_of(x);
+    let nearest = (phase + 0x20000000u) >> 30u;
+    k = f32(nearest);
+    r = f32(bitcast<i32>(phase - (nearest << 30u))) * 1.46291808e-9;
+  }
   let s = r * r;
   let sine = r * (1.0 - s * (1.0 / 6.0 - s * (1.0 / 120.0 - s * (1.0 / 5040.0 - s * (1.0 / 362880.0)))));
   let cosine = 1.0 - s * (0.5 - s * (1.0 / 24.0 - s * (1.0 / 720.0 - s * (1.0 / 40320.0))));

@@ -126,7 +126,7 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-6, -1e-20, 88.0, 100.0, -200
 )
 def test_unary_functions_are_accurate_everywhere(name):
     values = np.concatenate([SPECIAL, np.linspace(-12, 12, 2001), np.logspace(-8, 3, 495)]).astype(np.float32)
-    values = np.where((values == np.float32(1e30)) & (name in ("sin", "cos")), 0, values)
+    values = np.append(values, -np.logspace(3, 30, 200, dtype=np.float32))
     expected, got = (getattr(lg.tensor(values, device=device), name)().numpy() for device in ("numpy", "wgpu"))
     np.testing.assert_allclose(
         got, expected, rtol=6e-6 if "exp" in name else 2e-6, atol=2e-7 if name in ("sin", "cos") else 1e-37
