@@ -101,15 +101,25 @@ def install(python, extras):
                 pip_install(python, "--force-reinstall", requirement)
 
 
+def apt_install(why, *packages):
+    """It does nothing where there is no apt, or where that would need a password."""
+    as_root = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    if works(*as_root, "apt-get", "--version"):
+        say(why + ", so installing", packages[0])
+        apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+        subprocess.call([*apt, "update"])
+        subprocess.call([*apt, "install", "--yes", "--no-install-recommends", *packages])
+
+
+def provide_browser():
+    if not (os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")):
+        apt_install("The browser tests found no Chromium", "chromium")
+
+
 def provide_adapter(python):
     if works(python, "-c", FIND_ADAPTER):
         return
-    as_root = [] if os.geteuid() == 0 else ["sudo", "-n"]
-    if works(*as_root, "apt-get", "--version"):
-        say("wgpu found no Vulkan adapter, so installing", DRIVER, "for its software one")
-        apt = [*as_root, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-        subprocess.call([*apt, "update"])
-        subprocess.call([*apt, "install", "--yes", "--no-install-recommends", DRIVER, "libvulkan1"])
+    apt_install("wgpu found no Vulkan adapter", DRIVER, "libvulkan1")
     if not works(python, "-c", FIND_ADAPTER):
         say("wgpu found no Vulkan adapter, so the WGSL tests may be skipped. To run them, install a Vulkan driver.")
         say("On Debian and Ubuntu: sudo apt-get install", DRIVER)
@@ -126,6 +136,8 @@ def main():
     install(python, extras)
     if options.adapter:
         provide_adapter(python)
+    if "browser" in extras:
+        provide_browser()
 
 
 if __name__ == "__main__":

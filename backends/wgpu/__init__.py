@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from lazygrad.backends.wgpu import adapters
 from lazygrad.backends.wgpu.device import WgpuBackend
+from lazygrad.backends.wgpu.portable import describe_kernel
 from lazygrad.backends.wgpu.printer import print_kernel
 from lazygrad.runtime.backend import Backend, DeviceInfo
 from lazygrad.runtime.devices import Device, adopt
 
-__all__ = ["list_devices", "open_device", "open_variant", "print_kernel"]
+__all__ = ["describe_kernel", "list_devices", "open_device", "open_variant", "print_kernel"]
 
 _variants: dict[str, Device] = {}
 

@@ -40,6 +40,7 @@ class Watcher(Protocol):
 
 class _Watching(threading.local):
     watcher: Watcher | None = None
+    attention_width: int | None = None  # while tracing for another device: the widest head that it fuses
 
 
 watching = _Watching()

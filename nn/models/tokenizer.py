@@ -97,6 +97,11 @@ class Tokenizer:
     def _write(self, folder: Path) -> list[str]:
         raise NotImplementedError
 
+    def _describe(self) -> dict[str, Any]:
+        """What the browser page needs to encode and decode. Bytes are spelled as Latin-1."""
+        tokens = [self._bytes.get(token, b"").decode("latin-1") for token in range(len(self))]
+        return {"kind": self.kind, "tokens": tokens, "endOfText": self.eos_token_id}
+
 
 class _Characters(Tokenizer):
     kind = "char"
@@ -151,6 +156,10 @@ class _BytePairs(Tokenizer):
 
     def encode(self, text: str) -> list[int]:
         return list(map(self._by_rank.__getitem__, self._encoding.encode(text, allowed_special="all")))
+
+    def _describe(self) -> dict[str, Any]:
+        ranked = self._by_rank[: len(self._by_rank) - len(self._special)]
+        return super()._describe() | {"ranked": ranked, "special": list(self._special.items())}
 
     def _write(self, folder: Path) -> list[str]:
         write_json(folder / VOCAB, self._vocabulary, indent=None)

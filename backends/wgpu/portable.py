@@ -1,0 +1,30 @@
+"""A kernel as JSON values, with all that another WebGPU host needs to bind and launch it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lazygrad.backends.wgpu.arrays import layouts
+from lazygrad.backends.wgpu.printer import print_kernel
+from lazygrad.kernels.code import grid
+from lazygrad.kernels.index import round_up
+from lazygrad.kernels.ir import Kernel
+from lazygrad.kernels.limits import Limits
+
+
+def describe_kernel(kernel: Kernel, limits: Limits) -> dict[str, Any]:
+    """Each binding is a window of one of the kernel's buffers. The parameters, if there are any, come after them."""
+    arrays, window, bindings = layouts(kernel, limits, False), limits.binding_bytes, []
+    for number, array in enumerate(kernel.buffers):
+        nbytes, written = round_up(array.size * array.dtype.itemsize, 16), arrays[array.name].written
+        for start in range(0, nbytes, window):
+            bindings.append(
+                {"buffer": number, "offset": start, "size": min(window, nbytes - start), "written": written}
+            )
+    if len(bindings) > limits.bindings:
+        raise RuntimeError(
+            f"{kernel.name} needs {len(bindings)} bindings of up to {limits.binding_bytes:,} bytes, "
+            f"and WebGPU promises {limits.bindings}"
+        )
+    source = print_kernel(kernel, limits)
+    return {"name": kernel.name, "bindings": bindings, "grid": list(grid(kernel.groups)), "source": source}

@@ -1,0 +1,41 @@
+// JSON that may have comments, with errors that name their line.
+
+// JSON.parse does not always say where an error is, so `brokenAt` finds it.
+export function parseJson(text, name) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    const blank = (match) => (match[0] === '"' ? match : match.replace(/[^\n]/g, " "));
+    text = text.replace(/"(?:[^"\\\n]|\\.)*"|\/\/[^\n]*|\/\*[^]*?\*\//g, blank);
+  }
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw new SyntaxError(`${name} is not valid JSON at line ${text.slice(0, brokenAt(text)).split("\n").length}`);
+  }
+}
+
+function brokenAt(text) {
+  const tokens =
+    /\s*("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null|[^]|$)/y;
+  let token;
+  const next = () => (token = tokens.exec(text)[1]);
+  const skip = (wanted) => token === wanted && (next(), true);
+  const isString = () => token.length > 1 && token[0] === '"';
+  const pair = () => isString() && (next(), skip(":")) && value();
+  const items = (item, end) => {
+    if (skip(end)) return true;
+    do if (!item()) return false;
+    while (skip(","));
+    return skip(end);
+  };
+  const value = () =>
+    skip("{")
+      ? items(pair, "}")
+      : skip("[")
+        ? items(value, "]")
+        : (token.length > 1 || /\d/.test(token)) && (next(), true);
+  next();
+  value();
+  return tokens.lastIndex - token.length;
+}

@@ -1,0 +1,122 @@
+// Runs on WebGPU what lazygrad.export_web wrote, or a web-mlp JSON file. It has no dependencies.
+//
+//   import { load } from "./lazygrad.js";
+//   const model = await load(url);
+//   const output = await model.run(new Float32Array([...]));
+//   model.dispose();
+//
+// lazygrad.d.ts describes the API. In an export, the files that this one imports are joined to its end.
+
+import { parseJson } from "./json.js";
+import { Model, start } from "./model.js";
+import { roundUp } from "./sizes.js";
+import { fromWebMlp } from "./web_mlp.js";
+
+const VERSION = 1; // the latest format that this module reads
+
+export async function load(url = new URL(".", import.meta.url), { device, onProgress, signal } = {}) {
+  const ownsDevice = !device;
+  device ??= await openDevice();
+  const model = new Model(device, ownsDevice);
+  try {
+    const { content, address } = await fetchDescription(url, signal);
+    const { manifest, arrays } =
+      content?.format === "lazygrad-web" ? { manifest: content } : fromWebMlp(content, address);
+    if (!(manifest.version <= VERSION)) {
+      throw new Error(
+        `${address} has format version ${manifest.version}, and this lazygrad.js reads only up to ${VERSION}: ` +
+          "use the lazygrad.js that was written with it",
+      );
+    }
+    await start(model, manifest, arrays ?? fetchWeights(manifest, address, onProgress, signal));
+    return model;
+  } catch (error) {
+    model.dispose();
+    throw error;
+  }
+}
+
+async function openDevice() {
+  if (!globalThis.navigator?.gpu) {
+    throw new Error(
+      globalThis.isSecureContext === false
+        ? "WebGPU works only on pages that are served over HTTPS or from localhost."
+        : "This browser has no WebGPU, which the model needs. Try a recent Chrome, Edge, Firefox or Safari.",
+    );
+  }
+  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) throw new Error("WebGPU is turned off in this browser, or does not support this computer's GPU.");
+  return adapter.requestDevice();
+}
+
+async function fetchOk(address, signal) {
+  const response = await fetch(address, { signal }).catch((error) => {
+    throw signal?.aborted ? error : new Error(`cannot fetch ${address}: ${error.message}`);
+  });
+  if (!response.ok) throw new Error(`cannot fetch ${address}: HTTP ${response.status}`);
+  return response;
+}
+
+async function fetchDescription(url, signal) {
+  let address = new URL(url, globalThis.document?.baseURI ?? globalThis.location?.href);
+  let response;
+  if (/^(blob|data):/.test(address.protocol) || /\.json[c5]?$/i.test(address.pathname)) {
+    response = await fetchOk(address, signal);
+  } else {
+    // A folder, or else a file with no extension.
+    const manifest = new URL(address);
+    manifest.pathname = `${address.pathname.replace(/\/$/, "")}/lazygrad.json`;
+    try {
+      [response, address] = [await fetchOk(manifest, signal), manifest];
+    } catch (error) {
+      response = address.pathname.endsWith("/") ? null : await fetchOk(address, signal).catch(() => null);
+      if (!response || response.headers.get("content-type")?.includes("html")) throw error;
+    }
+  }
+  const name = address.protocol === "data:" ? "the data URL" : address.href;
+  return { content: parseJson(await response.text(), name), address: name };
+}
+
+// Yields [name, bytes] as each tensor of the safetensors file arrives, so the whole file is never in memory.
+async function* fetchWeights(manifest, base, onProgress, signal) {
+  const address = new URL(manifest.weights.file, base);
+  const wanted = new Map(Object.entries(manifest.tensors).filter(([, tensor]) => tensor.stored));
+  const reader = (await fetchOk(address, signal)).body.getReader();
+  const total = [...wanted.values()].reduce((sum, tensor) => sum + tensor.bytes, 0);
+  let spare = new Uint8Array();
+  let loaded = 0;
+
+  async function take(length, isCounted) {
+    const bytes = new Uint8Array(roundUp(length, 4));
+    for (let filled = 0; filled < length;) {
+      if (!spare.length) spare = (await reader.read()).value;
+      if (!spare) throw new Error(`${address} is cut short`);
+      const piece = spare.subarray(0, length - filled);
+      bytes.set(piece, filled);
+      filled += piece.length;
+      spare = spare.subarray(piece.length);
+      if (isCounted) onProgress?.({ loaded: (loaded += piece.length), total });
+    }
+    return bytes;
+  }
+
+  try {
+    const length = Number(new DataView((await take(8)).buffer).getBigUint64(0, true));
+    if (length > 1e8) throw new Error(`${address} is not a safetensors file`);
+    const text = new TextDecoder().decode((await take(length)).subarray(0, length));
+    const { __metadata__: metadata, ...header } = parseJson(text, `the header of ${address}`);
+    const entries = Object.entries(header).sort(([, a], [, b]) => a.data_offsets[0] - b.data_offsets[0]);
+    const fits = ([
+      name,
+      {
+        data_offsets: [first, end],
+      },
+    ]) => wanted.get(name)?.bytes === end - first;
+    if (metadata?.id !== manifest.weights.id || entries.length !== wanted.size || !entries.every(fits)) {
+      throw new Error(`${address} belongs to another export than ${base}: export again, or empty the browser's cache`);
+    }
+    for (const [name] of entries) yield [name, await take(wanted.get(name).bytes, true)];
+  } finally {
+    reader.cancel().catch(() => {});
+  }
+}

@@ -1,0 +1,190 @@
+"""web-mlp's JSON files. lazygrad.js reads them by the same rules.
+
+Files in the wild differ from that library's description of them in two ways. Weights are column-major, where it says
+row-major. And its exporter sorts the layers' names as strings, so six layers come in the order 0, 10, 2, 4, 6, 8. A
+file says nothing of either, but it holds an example, which tells the readings apart.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazygrad.nn.models.hub import write_text
+from lazygrad.nn.models.text import read_text
+
+Array = NDArray[Any]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    "tanh": np.tanh,
+    "linear": lambda x: x,
+}
+ALIASES = {"relu2": "relu", "sigmoid2": "sigmoid"}
+TOLERANCES = (2e-6, 1e-4)  # of the size of the last layer's terms. A close fit is preferred to a loose one
+NAME_STEPS = (2, 1, 3)  # between the names of linear layers: 2 where an activation follows each
+
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+
+
+class Layer(NamedTuple):
+    weight: Array  # (out, in)
+    bias: Array
+
+
+class _Refused(Exception):
+    """Goes on from the file's name."""
+
+
+def _evaluate(layers: Sequence[Layer], activation: str, x: Array) -> tuple[Array, float]:
+    """The outputs in float64, and the size of the terms that were added up for them."""
+    x = x.astype(np.float64)
+    for weight, bias in layers[:-1]:
+        x = ACTIVATIONS[activation](x @ weight.T + bias)
+    weight, bias = layers[-1]
+    return x @ weight.T + bias, float((np.abs(x) @ np.abs(weight.T) + np.abs(bias)).max())
+
+
+def write(path: Path, layers: Sequence[Layer], activation: str) -> None:
+    # Unequal inputs, since a row of ones cannot show a first layer that is read wrongly.
+    example = np.linspace(1, 0.25, layers[0].weight.shape[1], dtype=np.float32)[None]
+    with np.errstate(all="ignore"):
+        output = _evaluate(layers, activation, example)[0].astype(np.float32)
+    if not all(np.isfinite(array).all() for array in (output, *(array for layer in layers for array in layer))):
+        raise ValueError("save_web_mlp: the model's weights or outputs are not finite, and JSON has no such numbers")
+    content = {
+        "input_shape": [None, example.shape[1]],
+        "output_shape": [None, output.shape[1]],
+        "activations": activation.capitalize(),
+        "dummy_input": example.tolist(),
+        "dummy_output": output.tolist(),
+        "layers": [
+            {
+                "weight": weight.flatten("F").tolist(),
+                "weight_shape": weight.shape,
+                "bias": bias.tolist(),
+                "bias_shape": bias.shape,
+            }
+            for weight, bias in layers
+        ],
+    }
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"save_web_mlp: the folder {path.parent} does not exist")
+    write_text(path, json.dumps(content) + "\n")
+
+
+def read(path: Path) -> tuple[list[Layer], str]:
+    """The layers in their true order, and the activation."""
+    try:
+        content = _parse("".join(read_text(path)))
+        if not isinstance(content, dict) or not isinstance(content.get("layers"), list) or not content["layers"]:
+            raise _Refused('is not a web-mlp file: it has no "layers"')
+        activation = str(content.get("activations")).strip().lower()
+        activation = ALIASES.get(activation, activation)
+        if activation not in ACTIVATIONS:
+            given = json.dumps(content.get("activations"))
+            raise _Refused(f'has "activations" of {given}, not Relu, Sigmoid, Tanh or Linear')
+        layers, doubt = _choose_reading(content, activation)
+    except _Refused as why:
+        raise ValueError(f"{path} {why}") from None
+    if doubt:
+        warnings.warn(f"{path} {doubt}", stacklevel=3)
+    return layers, activation
+
+
+def _parse(text: str) -> Any:
+    def blank(match: re.Match[str]) -> str:
+        return match[0] if match[0].startswith('"') else re.sub(r"[^\n]", " ", match[0])
+
+    try:
+        return json.loads(_STRING_OR_COMMENT.sub(blank, text))
+    except json.JSONDecodeError as error:
+        raise _Refused(f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+
+
+def _numbers(values: Any) -> Array | None:
+    """Nested lists of finite numbers as a flat array, or None for anything else."""
+    try:
+        array = np.array(values)
+    except ValueError:
+        return None
+    if not isinstance(values, list) or array.dtype.kind not in "fiu":
+        return None
+    with np.errstate(over="ignore"):
+        return array.reshape(-1) if np.isfinite(array.astype(np.float32)).all() else None
+
+
+def _layer(entry: Any, number: int) -> Layer:
+    shape = entry.get("weight_shape") if isinstance(entry, dict) else None
+    if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size > 0 for size in shape):
+        raise _Refused(f'has no "weight_shape" of [out, in] in layer {number}')
+
+    def numbers(key: str, count: int) -> Array:
+        array = _numbers(entry.get(key))
+        if array is None or array.size != count or len(entry[key]) != count:
+            raise _Refused(f'needs {count} finite numbers as the "{key}" of layer {number}')
+        return array.astype(np.float32)
+
+    weight = numbers("weight", shape[0] * shape[1]).reshape(shape, order="F")
+    return Layer(weight, np.zeros(shape[0], np.float32) if entry.get("bias") is None else numbers("bias", shape[0]))
+
+
+def _orders(content: dict[str, Any], listed: list[Layer]) -> list[list[Layer]]:
+    """The order as listed and those from before a sort by name, if their shapes lead from the input to the output."""
+    places = [tuple(range(len(listed)))]
+    for step in NAME_STEPS:
+        names = [str(i * step) for i in range(len(listed))]
+        places.append(tuple(map(sorted(names).index, names)))
+
+    def is_declared(key: str, size: int) -> bool:
+        return not isinstance(content.get(key), list) or content[key][-1:] in ([size], [None], [])
+
+    return [
+        order
+        for order in ([listed[i] for i in each] for each in dict.fromkeys(places))
+        if all(a.weight.shape[0] == b.weight.shape[1] for a, b in pairwise(order))
+        and is_declared("input_shape", order[0].weight.shape[1])
+        and is_declared("output_shape", order[-1].weight.shape[0])
+    ]
+
+
+def _choose_reading(content: dict[str, Any], activation: str) -> tuple[list[Layer], str | None]:
+    """The layers, and what to warn of."""
+    listed = [_layer(entry, number) for number, entry in enumerate(content["layers"])]
+    orders = _orders(content, listed)
+    if not orders:
+        shapes = ", ".join(str(list(layer.weight.shape)) for layer in listed)
+        raise _Refused(f"has layers of shapes {shapes}, which do not lead from its input_shape to its output_shape")
+    x, y = (_numbers([] if content.get(key) is None else content[key]) for key in ("dummy_input", "dummy_output"))
+    if x is not None and y is not None and not x.size and not y.size:
+        if len(orders) > 1:
+            raise _Refused("has no example, and the order of its layers cannot be told from their shapes")
+        return orders[0], "has no example, so its weights are read as column-major unchecked"
+    inputs, outputs = orders[0][0].weight.shape[1], orders[0][-1].weight.shape[0]
+    if x is None or y is None or x.size % inputs or y.size != x.size // inputs * outputs:
+        raise _Refused(
+            f'needs rows of {inputs} finite numbers as "dummy_input", and as many of {outputs} as "dummy_output"'
+        )
+
+    row_major = [[Layer(w.flatten("F").reshape(w.shape), b) for w, b in order] for order in orders]
+    readings = orders + row_major
+    results = [_evaluate(reading, activation, x.reshape(-1, inputs)) for reading in readings]
+    misfits = [(float(np.abs(result.reshape(-1) - y).max()), scale) for result, scale in results]
+    for tolerance in TOLERANCES:
+        for number, (difference, scale) in enumerate(misfits):
+            if difference <= tolerance * scale:
+                doubt = "fits its example only with row-major weights, which web-mlp itself would misread"
+                return readings[number], doubt if number >= len(orders) else None
+    raise _Refused(
+        "does not give its own dummy_output under any reading of its weights: "
+        f"the nearest differs by {min(misfits)[0]:.3g}"
+    )
