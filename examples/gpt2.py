@@ -1,9 +1,10 @@
-"""Generate text with GPT-2, train or fine-tune one, evaluate it, or look inside it.
+"""Generate text with GPT-2, train or fine-tune one, evaluate it, look inside it, or export it to a web page.
 
     python examples/gpt2.py generate --prompt "The capital of France is"
     python examples/gpt2.py train --preset char --data input.txt --out out/char
     python examples/gpt2.py eval --model out/char/best --data held-out.txt
     python examples/gpt2.py inspect --prompt "The capital of France is"
+    python examples/gpt2.py export --model distilbert/distilgpt2 --out out/page
 
 Text goes to stdout, and everything else to stderr. Exit status 3 means that the model hub could not be reached.
 """
@@ -15,6 +16,7 @@ import io
 import itertools
 import math
 import os
+import shlex
 import signal
 import sys
 import tempfile
@@ -125,6 +127,13 @@ def inspect(args: argparse.Namespace) -> None:
     print(args.out)
 
 
+def export(args: argparse.Namespace) -> None:
+    title = Path(args.model).resolve().name if os.path.isdir(args.model) else args.model  # a page shows no paths
+    nn.models.export_text_page(*load(args), args.out, title)
+    print(Path(args.out, "index.html"))
+    say(f"To try it: python -m http.server --bind 127.0.0.1 --directory {shlex.quote(args.out)}")
+
+
 # Training
 
 
@@ -158,6 +167,7 @@ class Settings:
     sample_every: int = setting(0, "steps between samples, or 0 for only at the end")
     sample_tokens: int = setting(300, "tokens in a sample")
     save_every: int = setting(200, "steps between checkpoints, or 0 for only at the end")
+    dtype: str = setting("float32", "float32, or bfloat16 for mixed precision: weights and validation stay float32")
     seed: int = setting(0, "decides the starting weights, the order of the data and dropout")
 
     def __post_init__(self) -> None:
@@ -165,6 +175,10 @@ class Settings:
             value, least = getattr(self, each.name), each.metadata["least"]
             if not isinstance(value, str) and not least <= value < math.inf:
                 raise ValueError(f"{flag(each.name)} must be {least} or more, not {value}")
+        if self.beta2 >= 1:
+            raise ValueError(f"--beta2 must be below 1, not {self.beta2}")
+        if self.dtype not in ("float32", "bfloat16"):
+            raise ValueError(f"--dtype must be float32 or bfloat16 for training, not {self.dtype}")
 
     def due(self, every: int, step: int) -> bool:
         return step == self.steps or (every > 0 and step % every == 0)
@@ -207,6 +221,8 @@ def choose_settings(args: argparse.Namespace, saved: dict[str, Any]) -> Settings
     for name in fixed:
         if vars(args)[name]:
             raise ValueError(f"{flag(name)} cannot be combined with {'--resume' if saved else '--init'}")
+    if args.init and args.tokenizer == "char":
+        raise ValueError("--tokenizer char would number the characters anew: leave it out, so --init keeps its own")
     given = {each.name: vars(args)[each.name] for each in fields(Settings) if vars(args)[each.name] is not None}
     if saved:
         return Settings(**saved["settings"] | given)
@@ -285,7 +301,8 @@ class Trainer:
         self.backward, self.update = lg.jit(self._backward), lg.jit(self._update)
 
     def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        loss = F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten()) / self.settings.accumulate
+        with lg.autocast(inputs.device.type, lg.bfloat16, enabled=self.settings.dtype == "bfloat16"):
+            loss = F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten()) / self.settings.accumulate
         loss.backward()
         return loss.detach()
 
@@ -478,6 +495,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = command("inspect", inspect, "write a page of each token's surprisal and the attention maps")
     add("--prompt", help="text, or - for stdin")
     add("--out", default="inspect.html", help="default: %(default)s")
+
+    add = command("export", export, "write a page that generates text in the browser, on WebGPU")
+    add("--out", default="out/page", help="the page's folder (default: %(default)s)")
     return parser.parse_args(argv)
 
 
@@ -485,6 +505,8 @@ def main(argv: list[str] | None = None) -> int:
     for stream, encoding in ((sys.stdin, "utf-8-sig"), (sys.stdout, "utf-8"), (sys.stderr, "utf-8")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding=encoding, errors="strict" if stream is sys.stdin else "replace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(newline=None)  # each kind of line end becomes \n, as in data files
     warnings.formatwarning = lambda message, *_, **__: f"\nnote: {message}\n"
     args = parse_arguments(argv)
     try:

@@ -8,9 +8,13 @@ import importlib as _importlib
 import math as _math
 import typing as _typing
 
-from lazygrad.frontend import autograd as autograd
-from lazygrad.frontend import cuda as cuda
+from lazygrad import accelerator as accelerator
+from lazygrad import amp as amp
+from lazygrad import autograd as autograd
+from lazygrad import cuda as cuda
+from lazygrad import linalg as linalg
 from lazygrad.frontend import methods as _methods  # noqa: F401  (it gives Tensor its methods)
+from lazygrad.frontend.amp import *
 from lazygrad.frontend.arithmetic import *
 from lazygrad.frontend.autograd import enable_grad as enable_grad
 from lazygrad.frontend.autograd import inference_mode as inference_mode
@@ -19,21 +23,26 @@ from lazygrad.frontend.autograd import no_grad as no_grad
 from lazygrad.frontend.autograd import set_grad_enabled as set_grad_enabled
 from lazygrad.frontend.basics import *
 from lazygrad.frontend.creation import *
+from lazygrad.frontend.derived import *
 from lazygrad.frontend.einsum import *
 from lazygrad.frontend.gathering import *
 from lazygrad.frontend.joining import *
+from lazygrad.frontend.legacy import *
 from lazygrad.frontend.logic import *
 from lazygrad.frontend.ordering import *
 from lazygrad.frontend.products import *
 from lazygrad.frontend.random import *
 from lazygrad.frontend.reductions import *
 from lazygrad.frontend.shaping import *
+from lazygrad.frontend.statistics import *
 from lazygrad.frontend.unary import *
 
 if _typing.TYPE_CHECKING:
     from lazygrad import nn as nn
     from lazygrad import optim as optim
     from lazygrad import utils as utils
+    from lazygrad.nn._mount import mount as mount
+    from lazygrad.nn._web.export import export_web as export_web
     from lazygrad.nn.serialization import load as load
     from lazygrad.nn.serialization import save as save
     from lazygrad.runtime.explain import explain as explain
@@ -44,13 +53,16 @@ if _typing.TYPE_CHECKING:
 e, inf, nan, pi = _math.e, _math.inf, _math.nan, _math.pi
 clip = clamp
 concat = concatenate = cat
+divide, moveaxis, multiply, subtract = div, movedim, mul, sub
 swapaxes = swapdims = transpose
 
 _SUBMODULES = ("nn", "optim", "utils")
 _LATE = {
     "explain": "runtime.explain",
+    "export_web": "nn._web.export",
     "jit": "runtime.jit",
     "load": "nn.serialization",
+    "mount": "nn._mount",
     "profile": "runtime.profile",
     "autotune": "runtime.tuning",
     "save": "nn.serialization",
@@ -63,6 +75,8 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name):
         if name in _SUBMODULES:
             return _importlib.import_module(f"lazygrad.{name}")
+        if name == "__version__":
+            return _importlib.import_module("importlib.metadata").version("lazygrad")
         if name in _LATE:
             value = globals()[name] = getattr(_importlib.import_module(f"lazygrad.{_LATE[name]}"), name)
             return value

@@ -21,6 +21,8 @@ _LIMITS = (
     "max-storage-buffers-per-shader-stage",
     "max-compute-workgroup-storage-size",
     "max-compute-invocations-per-workgroup",
+    "memory-bytes",
+    "multiprocessors",
 )
 
 
@@ -74,6 +76,7 @@ def _print_list(title: str, items: list[str]) -> None:
 def _report(info: DeviceInfo, is_default: bool) -> bool:
     """Describe one device and check it. Returns whether it passed."""
     print(f"{info.device}: {info.name} ({info.api}, {info.type}){', the default' if is_default else ''}")
+    _print_list("version", [info.version] if info.version else [])
     _print_list("features", sorted(info.features))
     _print_list("limits", [f"{name}={info.limits[name]}" for name in _LIMITS if name in info.limits])
     passed = True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from lazygrad.frontend.attention import scaled_dot_product_attention
 from lazygrad.frontend.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
@@ -10,20 +11,25 @@ from lazygrad.frontend.engine import realize_step, realize_with_step
 from lazygrad.frontend.gathering import embedding, one_hot
 from lazygrad.frontend.joining import pad
 from lazygrad.frontend.products import contract, linear
-from lazygrad.frontend.promotion import Fixed, wide
+from lazygrad.frontend.promotion import Fixed, lowered, precise, wide
 from lazygrad.frontend.shaping import sliced, windows
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.frontend.views import Reshape
 from lazygrad.ops.dtypes import float32
 from lazygrad.runtime import cell
+from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cell import Cell, guard
 from lazygrad.runtime.compute import no_collection
-from lazygrad.runtime.devices import Device, resolve
+from lazygrad.runtime.devices import Device, lock, resolve
+
+if TYPE_CHECKING:
+    from lazygrad.runtime.portable import Bundle
 
 __all__ = [
-    "Fixed", "class_indices", "class_loss", "contract", "dropout", "embedding", "fresh_scalars", "gelu", "guard",
-    "linear", "no_collection", "normalize", "note_rebind", "one_hot", "pad", "pick_class", "realize_step",
-    "realize_with_step", "scaled_dot_product_attention", "silu", "sliced", "storage_key", "wide", "windows",
+    "Fixed", "class_indices", "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gelu",
+    "guard", "linear", "lowered", "no_collection", "normalize", "note_rebind", "one_hot", "pad", "pick_class",
+    "precise", "realize_step", "realize_with_step", "release_memory", "resolve", "scaled_dot_product_attention", "silu",
+    "sliced", "storage_key", "web_bundle", "wide", "windows",
 ]  # fmt: skip
 
 
@@ -43,3 +49,20 @@ def storage_key(tensor: Tensor) -> Hashable:
     while views and type(views[-1]) is Reshape:
         views = views[:-1]
     return tensor._cell, views, tensor._shape
+
+
+def web_bundle(names: Mapping[str, Tensor]) -> Bundle:
+    """Where to add functions that are to run in a browser. Only this loads the compiler."""
+    from lazygrad.runtime.portable import Bundle
+
+    return Bundle(names)
+
+
+def device_info(device: Device) -> DeviceInfo:
+    return device._backend.info
+
+
+def release_memory(device: Device) -> None:
+    """Give the memory that no tensor holds back to the device."""
+    with lock:
+        device._backend.release_memory()

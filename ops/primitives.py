@@ -131,6 +131,7 @@ class Attention(NamedTuple):
     bias and keep broadcast to (batch, heads, queries, keys). Keys from `length` on are never read.
     lse is each query's log-sum-exp and delta is `(d_out * out).sum(-1)`, both (batch, heads, queries).
     dk and dv have one head for each query head. A query that sees no key gives zeros, and +inf as its lse.
+    A part of a 16-bit dtype is rounded as it is stored. Tensor cores also round the weights of 16-bit operands.
     """
 
     part: Literal["out", "lse", "dq", "dk", "dv"]

@@ -1,6 +1,7 @@
 """Fixtures for the whole suite.
 
-With `--no-skips`, as in CI, a missing wgpu adapter or a missing PyTorch fails the tests that need it.
+With `--no-skips`, as in CI, a missing wgpu adapter, NVRTC or PyTorch fails the tests that need it. `--device NAME`
+runs only the tests that take a device, on that one, which may come from another package.
 """
 
 import functools
@@ -13,12 +14,18 @@ from lazygrad.runtime import devices
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that needs wgpu or PyTorch and finds none")
+    parser.addoption("--device", action="append", help="run the tests that every backend must pass on this one alone")
     parser.addoption("--seeds", metavar="START:STOP", help="run the random programs of these seeds in test/fuzz")
 
 
 @functools.cache
 def has_adapter():
     return bool(devices.backend_module("wgpu").list_devices())
+
+
+@functools.cache
+def has_card():
+    return bool(devices.backend_module("cuda").list_devices())
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,7 +41,7 @@ def pytest_make_collect_report(collector):
 def _forbid_skip(config, report):
     if config.getoption("--no-skips") and report.skipped and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2]
-        if any(word in reason.lower() for word in ("no wgpu adapter", "torch", "transformers")):
+        if any(word in reason.lower() for word in ("no wgpu adapter", "chromium", "no nvrtc", "torch", "transformers")):
             report.outcome, report.longrepr = "failed", f"--no-skips forbids this: {reason}"
     return report
 
@@ -46,12 +53,64 @@ def adapter():
         pytest.skip("no wgpu adapter: on Debian, install mesa-vulkan-drivers")
 
 
-@pytest.fixture(params=["numpy", "wgpu"])
+@pytest.fixture(scope="session")
+def card():
+    """The backend of the first CUDA device. Skips the test, with the reason, where there is none."""
+    try:
+        return devices.resolve("cuda")._backend
+    except RuntimeError as error:
+        pytest.skip(f"no CUDA device: {error}")
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--device")
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", chosen or ["numpy", "wgpu", *["cuda"] * has_card()], indirect=True)
+    if "other_device" in metafunc.fixturenames:
+        metafunc.parametrize("other_device", chosen or ["cuda"], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device"):
+        items[:] = [item for item in items if {"device", "other_device"}.intersection(item.fixturenames)]
+
+
+@pytest.fixture
 def device(request):
     """Runs the test once with each backend as the default device, and gives its name."""
     if request.param == "wgpu":
         request.getfixturevalue("adapter")
-    devices.set_default_device(request.param)
+    name = request.getfixturevalue("_browser_device") if request.param == "chromium" else request.param
+    devices.set_default_device(name)
+    return name
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Headless Chromium with WebGPU. Skips the test where it or Playwright is missing."""
+    with importlib.import_module("support.browser").launch() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(chromium, tmp_path):
+    """A blank page, which is served the files of `tmp_path`."""
+    with importlib.import_module("support.browser").open_page(chromium, tmp_path) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def _browser_device(chromium, tmp_path_factory):
+    """For `--device chromium`: the kernels that an export would hold, run by the browser."""
+    with importlib.import_module("support.browser").open_page(chromium, tmp_path_factory.mktemp("blank")) as opened:
+        yield str(importlib.import_module("support.chromium_device").chromium_device(opened))
+
+
+@pytest.fixture
+def other_device(request):
+    """The name of a device that is neither numpy nor wgpu: "cuda", or the one that `--device` names."""
+    if not request.config.getoption("--device"):
+        request.getfixturevalue("card")
     return request.param
 
 

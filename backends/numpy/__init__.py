@@ -15,7 +15,8 @@ __all__ = ["list_devices", "open_device"]
 
 def list_devices() -> list[DeviceInfo]:
     """The one numpy device."""
-    return [DeviceInfo(device="numpy", name=f"numpy {np.__version__}", api="host", type="cpu")]
+    version = f"numpy {np.__version__}"
+    return [DeviceInfo(device="numpy", name=version, api="host", type="cpu", version=version)]
 
 
 def open_device(index: int) -> NumpyBackend:

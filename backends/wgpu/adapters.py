@@ -63,7 +63,8 @@ def describe(adapter: Any, device: str) -> DeviceInfo:
     info = adapter.info
     features = tuple(sorted({"subgroup", "shader-f16", "timestamp-query"}.intersection(adapter.features)))
     limits = {name: int(adapter.limits[name]) for name in BROWSER_LIMITS}
-    return DeviceInfo(device, info["device"], info["backend_type"], _type(adapter), features, limits)
+    version = f"wgpu-py {wgpu.__version__}, {info['backend_type']} driver {info['description']}".strip()
+    return DeviceInfo(device, info["device"], info["backend_type"], _type(adapter), features, limits, version)
 
 
 def _subgroup(info: Mapping[str, Any]) -> int:

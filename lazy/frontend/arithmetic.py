@@ -14,6 +14,7 @@ from lazygrad.frontend.promotion import (
     floating,
     node_as,
     pair,
+    precise,
     result_type,
     together,
     wide,
@@ -181,7 +182,7 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     """`input ** exponent`."""
-    a, b, dtype, device = pair("pow", input, exponent)
+    a, b, dtype, device = pair("pow", precise(input), precise(exponent))
     working = dtypes.widened(dtype)
     if not isinstance(b, Tensor):
         result = wrap(build.cast(_fixed_power(node_as(a, working), b), dtype), device)

@@ -12,7 +12,7 @@ from lazygrad.frontend.autograd import grad
 from lazygrad.frontend.bounds import checked_start
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.products import contract
-from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, node_as, wide
+from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, lowered, node_as, wide
 from lazygrad.frontend.random import draw_key, keep_multiplier
 from lazygrad.frontend.reductions import reduced, softmax_gradient, total
 from lazygrad.frontend.shaping import broadcast_shapes
@@ -22,8 +22,10 @@ from lazygrad.frontend.views import positions
 from lazygrad.graph import build
 from lazygrad.graph.node import Node
 from lazygrad.ops import dtypes, shapes
+from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Attention
 from lazygrad.ops.shapes import Shape
+from lazygrad.runtime.cell import watching
 
 _NAME = "scaled_dot_product_attention"
 _NEVER = Fixed(-math.inf)
@@ -55,6 +57,7 @@ def scaled_dot_product_attention(
     Keys from `key_length` on are ignored, whatever they hold, and a tensor there stays on the device. With it,
     `is_causal` lines the last query up with the last of those keys, as decoding from a cache needs.
     """
+    query, key, value, attn_mask = lowered(query), lowered(key), lowered(value), lowered(attn_mask)
     need_float(_NAME, query)
     same_device(_NAME, query, key, value, attn_mask)
     same_dtype(_NAME, query, key, value)
@@ -72,8 +75,9 @@ def scaled_dot_product_attention(
     mask = None if attn_mask is None else _mask(attn_mask, query, (*lead, queries, keys))
     length = None if key_length is None else _length(key_length, q, keys)
     backend = q.device._backend
-    fits = 0 not in q._shape + v._shape and max(width, v._shape[3]) <= backend.attention_width
-    path = _fused if backend.fuses_attention and fits and not tracked(mask) else _definition
+    widest = watching.attention_width or (backend.attention_width if backend.fuses_attention else 0)
+    fits = 0 not in q._shape + v._shape and max(width, v._shape[3]) <= widest
+    path = _fused if fits and not tracked(mask) else _definition
     result = cast(path(q, k, v, mask, length, options), query._dtype)
     return result if len(lead) == 2 else result.view(*lead, queries, v._shape[3])
 
@@ -176,12 +180,17 @@ def _operands(
     )
 
 
+def _stored_as(x: Tensor) -> DType:
+    is_narrow = x.device._backend.narrow_attention and not watching.attention_width and x._dtype.itemsize == 2
+    return x._dtype if is_narrow else dtypes.float32
+
+
 def _fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, length: Tensor | None, options: _Options) -> Tensor:
     operands = _operands(q, k, v, mask, length, options)
     if not tracked(q, k, v):
-        return wrap(build.attention(operands, Attention("out", options.causal)), q.device)
+        return wrap(build.attention(operands, Attention("out", options.causal), _stored_as(q)), q.device)
     lse = wrap(build.attention(operands, Attention("lse", options.causal)), q.device)
-    result = wrap(build.attention((*operands, lse._node()), Attention("out", options.causal)), q.device)
+    result = wrap(build.attention((*operands, lse._node()), Attention("out", options.causal), _stored_as(q)), q.device)
     return record_joint(result, (q, k, v), _fused_gradients, q, k, v, mask, length, options, result, lse)
 
 
@@ -200,13 +209,15 @@ def _fused_gradients(
     if mode.enabled:  # the primitive's gradients have no gradient of their own, and the definition's do
         copies = q.clone(), k.clone(), v.clone()
         chosen = [copy for copy, want in zip(copies, wanted, strict=True) if want]
-        found = iter(grad(_definition(*copies, mask, length, options), chosen, gradient, create_graph=True))
+        found = iter(grad(_definition(*copies, mask, length, options), chosen, wide(gradient), create_graph=True))
         return [next(found) if want else None for want in wanted]
-    delta = total(gradient * result, (3,), keepdim=False)
+    gradient = wide(gradient)
+    delta = total(gradient * wide(result), (3,), keepdim=False)
     operands = (*_operands(q, k, v, mask, length, options), gradient._node(), lse._node(), delta._node())
 
     def part(name: Literal["dq", "dk", "dv"], of: Tensor) -> Tensor:
-        each = wrap(build.attention(operands, Attention(name, options.causal)), q.device)
+        dtype = _stored_as(of) if of._shape[1] == q._shape[1] else dtypes.float32
+        each = wrap(build.attention(operands, Attention(name, options.causal), dtype), q.device)
         return each if each._shape == of._shape else total(each.unflatten(1, (of._shape[1], -1)), (2,), keepdim=False)
 
     return (

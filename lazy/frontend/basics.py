@@ -45,18 +45,18 @@ _INSTEAD = {
     **dict.fromkeys(("cdouble", "cfloat", "complex", "complex32", "complex64", "complex128"), NO_COMPLEX),
     **dict.fromkeys(("fft", "polar", "view_as_complex", "view_as_real"), NO_COMPLEX),
     **dict.fromkeys(("int16", "short", "uint16"), "there are no 16-bit integers: use int32"),
-    **dict.fromkeys(("BoolTensor", "FloatTensor", "IntTensor", "LongTensor"), "use tensor(data, dtype=...)"),
-    **dict.fromkeys(("amp", "autocast", "GradScaler"), "there is no automatic mixed precision: cast with to(dtype)"),
-    **dict.fromkeys(("accelerator", "backends", "mps"), "get_default_device() is the best device, and has no switches"),
+    "GradScaler": "there is no loss scaling: use autocast with bfloat16, which needs none",
+    **dict.fromkeys(("backends", "mps"), "get_default_device() is the best device, and has no switches"),
     "distributions": "draw with rand, randn, bernoulli or multinomial, and write the log-probability out",
     "distributed": "for data parallelism use lazygrad.nn.distributed, which runs on MPI",
-    "linalg": "there are no matrix factorizations: use numpy.linalg on the host, and lazygrad.norm for norms",
+    **dict.fromkeys(("cholesky", "det", "inverse", "qr", "svd"), "use numpy.linalg on the host"),
+    "Variable": "a tensor records gradients itself: use requires_grad_()",
     "set_default_dtype": "the default is always float32: pass dtype=, or use Module.to",
 }
 
 
-def missing(name: str) -> str:
-    return f"module 'lazygrad' has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
+def missing(name: str, module: str = "lazygrad") -> str:
+    return f"module {module!r} has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
 
 
 def detach(input: Tensor) -> Tensor:

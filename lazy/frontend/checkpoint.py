@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from lazygrad.frontend.autograd import enable_grad
 from lazygrad.frontend.engine import propagate
 from lazygrad.frontend.random import default_generator
-from lazygrad.frontend.tape import Gradients, Leaf, Part, Step, _next_serial, freed_error, mode
+from lazygrad.frontend.tape import Autocast, Gradients, Leaf, Part, Step, _next_serial, freed_error, mode
 from lazygrad.frontend.tensor import Tensor, wrap
 from lazygrad.ops.dtypes import uint32
 from lazygrad.runtime.cell import fresh_scalars
@@ -79,8 +79,9 @@ class _Door(Step):
 
 
 class _Checkpoint(Step):
-    __slots__ = ("bookmark", "call", "forms", "outside", "start")
+    __slots__ = ("autocast", "bookmark", "call", "forms", "outside", "start")
 
+    autocast: Autocast
     bookmark: _Bookmark | None
     call: tuple[Callable[..., Any], Any, Any] | None
     outside: list[Step]  # its inputs as the function reaches them: an enclosing checkpoint puts doors in `inputs`
@@ -93,10 +94,12 @@ class _Checkpoint(Step):
         function, args, kwargs = self.call
         if self.bookmark:
             self.bookmark.move("resume", "start")
+        outer, mode.autocast = mode.autocast, self.autocast
         try:
             with enable_grad():
                 return _tensors(function(*_mapped(args, Tensor._frozen), **_mapped(kwargs, Tensor._frozen)))
         finally:
+            mode.autocast = outer
             if self.bookmark:
                 self.bookmark.move(None, "resume")
 
@@ -149,6 +152,7 @@ def checkpoint(
     whole = _Checkpoint(outputs[0], outside)
     whole.call, whole.bookmark, whole.start, whole.loss = call, bookmark, start, None
     whole.outside = outside
+    whole.autocast = mode.autocast
     whole.forms = [(output._shape, output._dtype) for output in outputs]
     made_inside, results = set(inside), []
     for position, output in enumerate(outputs):

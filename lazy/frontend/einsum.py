@@ -11,7 +11,7 @@ from typing import Any
 
 from lazygrad.frontend.arguments import axes_of, same_device
 from lazygrad.frontend.products import contract
-from lazygrad.frontend.promotion import cast
+from lazygrad.frontend.promotion import cast, lowered
 from lazygrad.frontend.reductions import total
 from lazygrad.frontend.shaping import permuted
 from lazygrad.frontend.tensor import Tensor
@@ -84,6 +84,8 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if not isinstance(equation, str) or not tensors:
         raise ValueError("einsum: needs an equation, as a string, and at least one tensor")
     same_device("einsum", *tensors)
+    if len(tensors) > 1:
+        tensors = [lowered(tensor) for tensor in tensors]
     dtype = reduce(dtypes.promote, [tensor._dtype for tensor in tensors])
     terms, output = _parse(equation, tensors)
     result: Tensor = cast(tensors[0], dtype)

@@ -72,6 +72,7 @@ def propagate(
     found: dict[Step, Tensor] = {}
     waiting: dict[Step, Any] = {}
     enabled, mode.enabled = mode.enabled, create
+    autocast, mode.autocast = mode.autocast, ()  # the forward pass has settled every dtype
     try:
         for step, seed in seeds:
             _add(waiting, step, seed._frozen())
@@ -97,7 +98,7 @@ def propagate(
         # Copies, since one gradient may have reached several targets.
         return {step: gradient.clone() for step, gradient in found.items()}
     finally:
-        mode.enabled = enabled
+        mode.enabled, mode.autocast = enabled, autocast
 
 
 def _add(waiting: dict[Step, Any], step: Step, gradient: Tensor) -> None:

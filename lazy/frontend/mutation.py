@@ -64,7 +64,11 @@ def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatena
 
     @functools.wraps(op)
     def write(self: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> Tensor:
-        result = op(self, *args, **kwargs)
+        autocast, mode.autocast = mode.autocast, ()  # the result's dtype is given
+        try:
+            result = op(self, *args, **kwargs)
+        finally:
+            mode.autocast = autocast
         if result._shape != self._shape:
             raise RuntimeError(f"{name}: a result of shape {result._shape} does not fit a tensor of {self._shape}")
         if result._cell.device is not self._cell.device:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from lazygrad.frontend.arguments import same_device, same_dtype
-from lazygrad.frontend.promotion import cast, node_as
+from lazygrad.frontend.promotion import cast, lowered, node_as
 from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.graph import build
 from lazygrad.ops import dtypes, shapes
@@ -37,7 +37,7 @@ def contract(
 
 def _check(name: str, a: Tensor, b: Tensor, ranks: tuple[int, int] | None = None) -> None:
     same_device(name, a, b)
-    same_dtype(name, a, b)
+    same_dtype(name, lowered(a), lowered(b))
     if a._dtype is dtypes.bool_:
         raise NotImplementedError(f"{name}: not defined on bool tensors")
     if ranks and (len(a._shape), len(b._shape)) != ranks:
@@ -46,6 +46,7 @@ def _check(name: str, a: Tensor, b: Tensor, ranks: tuple[int, int] | None = None
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """`input @ other`: the matrix product over the last two dimensions, with the others broadcast."""
+    input, other = lowered(input), lowered(other)
     _check("matmul", input, other)
     a, b = input._shape, other._shape
     if not a or not b:
@@ -64,6 +65,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
+    input, weight, bias = lowered(input), lowered(weight), lowered(bias)
     _check("linear", input, weight)
     x, w = input._shape, weight._shape
     if not x or len(w) not in (1, 2) or x[-1] != w[-1]:
@@ -113,6 +115,7 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 
 
 def _added(name: str, input: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+    input = lowered(input)
     same_dtype(name, input, product)
     shapes.expanded(input._shape, product._shape)
     if alpha != 1:

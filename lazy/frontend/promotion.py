@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from lazygrad.frontend.arguments import same_device
+from lazygrad.frontend.tape import mode
 from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
 from lazygrad.graph import build
 from lazygrad.graph.node import Node
@@ -15,6 +16,7 @@ from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.devices import Device, get_default_device
 
 Operand = Tensor | Number
+Given = TypeVar("Given")
 OPERAND_TYPES = (Tensor, float, int, np.number, np.bool_, np.ndarray, complex)
 NO_COMPLEX = "complex numbers are not supported: keep the real and imaginary parts in two tensors"
 
@@ -122,3 +124,24 @@ def wide(tensor: Tensor) -> Tensor:
 
 def wide_float(tensor: Tensor) -> Tensor:
     return wide(cast(tensor, floating(tensor._dtype)))
+
+
+def _autocast_dtype(value: Tensor) -> DType | None:
+    """The dtype of the `autocast` that covers a tensor. As in PyTorch, float64 is left alone."""
+    if value._dtype.is_floating_point and value._dtype is not dtypes.float64:
+        return dict(mode.autocast).get(value._cell.device.type)
+    return None
+
+
+def lowered(value: Given) -> Given:
+    """An operand of a product, in the dtype that `autocast` asks for."""
+    if mode.autocast and isinstance(value, Tensor) and (dtype := _autocast_dtype(value)):
+        return cast(value, dtype)  # type: ignore[return-value]
+    return value
+
+
+def precise(value: Given) -> Given:
+    """An operand of an op that `autocast` keeps in float32."""
+    if mode.autocast and isinstance(value, Tensor) and _autocast_dtype(value):
+        return wide(value)  # type: ignore[return-value]
+    return value

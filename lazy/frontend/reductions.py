@@ -9,7 +9,7 @@ from typing import NamedTuple, overload
 from lazygrad.frontend.arguments import Dims, axes_of, axis_of, dtype_of, need_float, numpy_keywords
 from lazygrad.frontend.arithmetic import maximum, minimum
 from lazygrad.frontend.logic import where
-from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, floating, node_as, wide, wide_float
+from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
 from lazygrad.frontend.tensor import Tensor, record, tracked, unchanged, wrap
 from lazygrad.frontend.views import Expand, Reshape, positions
 from lazygrad.graph import build
@@ -59,7 +59,8 @@ def _count(shape: Shape, axes: Axes) -> int:
 
 def accumulating(name: str, input: Tensor, dtype: DType | None) -> Tensor:
     """`input` in the dtype of its sum."""
-    return cast(input, dtype_of(name, dtype, input._dtype if input._dtype.is_floating_point else dtypes.int64))
+    default = precise(input)._dtype if input._dtype.is_floating_point else dtypes.int64
+    return cast(input, dtype_of(name, dtype, default))
 
 
 def total(input: Tensor, axes: Axes, keepdim: bool = True) -> Tensor:
@@ -202,6 +203,11 @@ def min(
     return amin(input) if dim is None else _chosen("min", input, dim, keepdim)  # type: ignore[arg-type]
 
 
+def _truth_axes(name: str, input: Tensor, dim: Dims) -> Axes:
+    """Unlike the other reductions, `any` and `all` read an empty `dim` as no dimension."""
+    return () if isinstance(dim, (tuple, list)) and not dim else axes_of(name, dim, len(input._shape))
+
+
 def _truth_dtype(input: Tensor) -> DType:
     return dtypes.uint8 if input._dtype is dtypes.uint8 else dtypes.bool_
 
@@ -209,14 +215,14 @@ def _truth_dtype(input: Tensor) -> DType:
 @numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether any element over `dim`, or of all, is nonzero."""
-    largest = reduced("max", cast(input, dtypes.bool_), axes_of("any", dim, len(input._shape)), keepdim)
+    largest = reduced("max", cast(input, dtypes.bool_), _truth_axes("any", input, dim), keepdim)
     return cast(largest > largest.new_zeros(()), _truth_dtype(input))
 
 
 @numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element over `dim`, or of all, is nonzero."""
-    smallest = reduced("min", cast(input, dtypes.bool_), axes_of("all", dim, len(input._shape)), keepdim)
+    smallest = reduced("min", cast(input, dtypes.bool_), _truth_axes("all", input, dim), keepdim)
     return cast(cast(smallest, dtypes.bool_), _truth_dtype(input))
 
 
@@ -310,7 +316,7 @@ def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
     """The vector `p`-norm over `dim`, or over everything. "fro" is the 2-norm."""
-    input = cast(input, dtype_of("norm", dtype, input._dtype))
+    input = cast(input, dtype_of("norm", dtype, precise(input)._dtype))
     need_float("norm", input)
     if p is None or p == "fro":
         p = 2
@@ -346,7 +352,7 @@ def _logsumexp_gradient(gradient: Tensor, x: Tensor, result: Tensor, axes: Axes)
 
 def _shifted(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[Tensor, Tensor, Axes]:
     """The input in `dtype`, its values less their largest along `dim`, and that axis."""
-    input = cast(input, dtype_of(name, dtype, input._dtype))
+    input = cast(input, dtype_of(name, dtype, precise(input)._dtype))
     if not input._dtype.is_floating_point:
         raise NotImplementedError(f"{name}: needs a floating point tensor, not {input._dtype.name}")
     x, axes = wide(input.detach()), axes_of(name, axis_of(name, dim, len(input._shape)), len(input._shape))

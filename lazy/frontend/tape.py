@@ -15,16 +15,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lazygrad.frontend.tensor import Tensor
+    from lazygrad.ops.dtypes import DType
     from lazygrad.runtime.cell import Cell
 
 Hook = Callable[["Tensor"], "Tensor | None"]
 Gradients = Sequence["Tensor | None"]
+Autocast = tuple[tuple[str, "DType"], ...]  # the types of device for which it is on, each with its dtype
 
 _next_serial = count().__next__
 
 
 class _Mode(threading.local):
     enabled = True
+    autocast: Autocast = ()
 
 
 mode = _Mode()

@@ -7,7 +7,7 @@ import math
 from lazygrad.frontend.arguments import need_tensor
 from lazygrad.frontend.arithmetic import atan2, no_gradient, true_divide
 from lazygrad.frontend.logic import where
-from lazygrad.frontend.promotion import HALF, ONE, TWO, ZERO, Fixed, cast, floating, node_as, wide, wide_float
+from lazygrad.frontend.promotion import HALF, ONE, TWO, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
 from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.graph import build
 from lazygrad.ops import dtypes
@@ -71,12 +71,14 @@ def square(input: Tensor) -> Tensor:
 
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / input`."""
+    input = precise(input)
     result = true_divide(ONE, input.detach())
     return record(result, (input, lambda g, y: -g * (y * y), result))
 
 
 def exp(input: Tensor) -> Tensor:
     """`e ** input`."""
+    input = precise(input)
     result = _real(Op.EXP, input)
     return record(result, (input, Tensor.mul, result))
 
@@ -88,17 +90,20 @@ def exp2(input: Tensor) -> Tensor:
 
 def expm1(input: Tensor) -> Tensor:
     """`exp(input) - 1`, accurate near 0."""
+    input = precise(input)
     result = _real(Op.EXPM1, input)
     return record(result, (input, lambda g, y: g * (y + ONE), result))
 
 
 def log(input: Tensor) -> Tensor:
     """The natural logarithm."""
+    input = precise(input)
     return record(_real(Op.LOG, input), (input, true_divide, input))
 
 
 def log1p(input: Tensor) -> Tensor:
     """`log(1 + input)`, accurate near 0."""
+    input = precise(input)
     return record(_real(Op.LOG1P, input), (input, lambda g, x: g / (x + ONE), input))
 
 
@@ -120,11 +125,13 @@ def _logarithm(name: str, input: Tensor, base: int) -> Tensor:
 
 def log2(input: Tensor) -> Tensor:
     """The logarithm to base 2."""
+    input = precise(input)
     return _logarithm("log2", input, 2)
 
 
 def log10(input: Tensor) -> Tensor:
     """The logarithm to base 10."""
+    input = precise(input)
     return _logarithm("log10", input, 10)
 
 
@@ -136,6 +143,7 @@ def sqrt(input: Tensor) -> Tensor:
 
 def rsqrt(input: Tensor) -> Tensor:
     """`1 / sqrt(input)`."""
+    input = precise(input)
     result = _real(Op.RSQRT, input)
     return record(result, (input, lambda g, y: g * Fixed(-0.5) * y**3, result))
 

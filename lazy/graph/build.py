@@ -249,8 +249,8 @@ def argsort(x: Node, descending: bool, keep: int) -> Node:
     return Node(Op.SORT, (x,), Sort(descending, keep), shape, dtypes.int32)
 
 
-def attention(operands: tuple[Node, ...], spec: Attention) -> Node:
+def attention(operands: tuple[Node, ...], spec: Attention, dtype: DType = dtypes.float32) -> Node:
     """Parts that share their operands share a kernel. Absent operands are `const`: bias 0, keep 1, length all keys."""
     q, k, v = operands[:3]
     # A tuple of its own: plans count a node's readers by the references to it.
-    return Node(Op.ATTENTION, (*operands,), spec, shapes.attended(q.shape, k.shape, v.shape, spec), dtypes.float32)
+    return Node(Op.ATTENTION, (*operands,), spec, shapes.attended(q.shape, k.shape, v.shape, spec), dtype)

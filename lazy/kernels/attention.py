@@ -7,7 +7,8 @@ scoring, and every eighth vector of the result when adding up.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from lazygrad.graph.node import Node
@@ -31,14 +32,15 @@ class Blocking(NamedTuple):
     threads: int
     rows: int  # owned rows for each thread
     streamed: int  # streamed rows for each thread
+    lanes: int = LANES  # threads that share an owned row
 
     @property
     def block(self) -> int:
-        return self.threads // LANES * self.rows
+        return self.threads // self.lanes * self.rows
 
     @property
     def step(self) -> int:
-        return LANES * self.streamed
+        return self.lanes * self.streamed
 
 
 # Fastest first. The first that fits shared memory is taken.
@@ -70,7 +72,7 @@ def _blocking(node: Node, limits: Limits) -> Blocking:
     return next(filter(fits, BLOCKINGS))
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """Rows of q, k, v or d_out in shared memory."""
 
     node: Node
@@ -83,11 +85,13 @@ class _Rows(NamedTuple):
         return row * self.quads + quad // LANES * LANES + (quad + row) % LANES
 
 
-class _Block:
-    def __init__(self, writer: Writer) -> None:
+class Block:
+    """What a workgroup can do with its rows. The passes below are written in these steps."""
+
+    def __init__(self, writer: Writer, shape: Blocking | None = None) -> None:
         self.writer, self.code = writer, writer.code
         node = writer.group.members[0].node
-        self.shape = shape = _blocking(node, self.code.limits)
+        self.shape = shape = shape or _blocking(node, self.code.limits)
         owns_keys = node.arg.part in ("dk", "dv")
         self.owned_count = node.shape[2]
         blocks, (batches, heads) = ceil_div(self.owned_count, shape.block), node.shape[:2]
@@ -96,7 +100,7 @@ class _Block:
         # Under a causal mask, start with the blocks that have most to do.
         self.first = (block if owns_keys else Expr(blocks - 1) - block) * shape.block
         self.scores = Scores(writer, batch, head)
-        self.lane = thread % LANES
+        self.lane = thread % shape.lanes
         self.local = [thread // LANES + i * (shape.threads // LANES) for i in range(shape.rows)]
         self.owned = [self.first + row for row in self.local]
         self.unroll = UNROLL if self.code.limits.unroll else 1
@@ -104,11 +108,11 @@ class _Block:
         if self.code.limits.subgroup < LANES:
             self.scratch = self.code.share("weights", "f32", shape.threads * shape.rows * shape.streamed)
 
-    def rows(self, node: Node, count: int) -> _Rows:
+    def rows(self, node: Node, count: int, streamed: bool = False) -> Rows:
         quads = round_up(ceil_div(node.shape[3], 4), LANES)
-        return _Rows(node, self.code.share("rows", "f32", 4 * count * quads), count, quads)
+        return Rows(node, self.code.share("rows", "f32", 4 * count * quads), count, quads)
 
-    def fill(self, rows: _Rows, first: Expr, are_keys: bool) -> None:
+    def fill(self, rows: Rows, first: Expr, are_keys: bool) -> None:
         code, scores = self.code, self.scores
 
         def copy(turn: Expr) -> None:
@@ -119,10 +123,22 @@ class _Block:
 
         code.repeat(rows.height * rows.quads // self.shape.threads, copy, FILL_UNROLL if code.limits.unroll else 1)
 
+    @contextmanager
+    def stream(
+        self, both: tuple[Rows, Rows], are_keys: bool, count: int, stop: Value | None, start: Value | None = None
+    ) -> Iterator[Expr]:
+        """Loop over the other side with a step's rows in shared memory, and give the first one's number."""
+        with self.code.loop(count, stop, start) as step:
+            for rows in both:
+                self.fill(rows, step * self.shape.step, are_keys)
+            self.code.barrier()
+            yield step * self.shape.step
+            self.code.barrier()
+
     def streamed(self, first: Expr) -> list[Expr]:
         return [first + self.lane + LANES * j for j in range(self.shape.streamed)]
 
-    def products(self, owned: _Rows, streamed: _Rows) -> Grid:
+    def products(self, owned: Rows, streamed: Rows) -> Grid:
         """The dot product of each of this thread's owned rows with each of its streamed rows."""
         code = self.code
         totals = [[code.declare("product", NOUGHT) for _ in range(self.shape.streamed)] for _ in self.local]
@@ -137,7 +153,7 @@ class _Block:
         code.repeat(ceil_div(owned.node.shape[3], 4), add, self.unroll)
         return totals
 
-    def sums(self, rows: _Rows) -> Grid:
+    def sums(self, rows: Rows) -> Grid:
         zeros = self.code.vector([NOUGHT] * 4)
         return [[self.code.declare("sum", zeros) for _ in range(rows.quads // LANES)] for _ in self.local]
 
@@ -154,7 +170,7 @@ class _Block:
         first = code.thread // LANES * LANES
         return lambda i, j, lane: code.load(scratch, first + lane + (i * len(weights[0]) + j) * threads)
 
-    def accumulate(self, sums: Grid, weights: Grid, streamed: _Rows) -> None:
+    def accumulate(self, sums: Grid, weights: Grid, streamed: Rows) -> None:
         """Add the streamed rows, weighted, to each owned row's sum."""
         code, weight_of = self.code, self._exchange(weights)
 
@@ -169,6 +185,10 @@ class _Block:
 
         code.repeat(LANES, add, self.unroll)
 
+    def quads(self, totals: list[Value]) -> list[tuple[Expr, list[Value]]]:
+        """This thread's share of a row of sums, as runs of four with each run's number."""
+        return [(self.lane + LANES * c, [total.at(lane) for lane in range(4)]) for c, total in enumerate(totals)]
+
     def store(self, part: str, sums: Grid, finish: Callable[[int, Value], Value]) -> None:
         code, node = self.code, self.scores.parts.get(part)
         if node is None:
@@ -176,11 +196,11 @@ class _Block:
         width, target = node.shape[3], self.writer.outputs[node]
         for i, (row, totals) in enumerate(zip(self.owned, sums, strict=True)):
             start = self.scores.position(node, code.clamp(row, self.owned_count)) * width
-            for c, total in enumerate(totals):
-                columns = [(self.lane + LANES * c) * 4 + lane for lane in range(4)]
+            for quad, run in self.quads(totals):
+                columns = [quad * 4 + lane for lane in range(4)]
                 for lanes in [range(4)] if width % 4 == 0 else [[lane] for lane in range(4)]:
                     with code.when(code.all(code.below(row, self.owned_count), code.below(columns[lanes[0]], width))):
-                        values = [finish(i, total.at(lane)) for lane in lanes]
+                        values = [finish(i, run[lane]) for lane in lanes]
                         code.write(target, [start + columns[lane] for lane in lanes], values)
 
     def key_steps(self) -> tuple[int, Value]:
@@ -202,19 +222,17 @@ class _Block:
         return self.code.op(Op.MUL, value, self.scores.scale)
 
 
-def _write_forward(block: _Block) -> None:
+def _write_forward(block: Block) -> None:
     code, scores, shape = block.code, block.scores, block.shape
-    q, k, v = block.rows(scores.q, shape.block), block.rows(scores.k, shape.step), block.rows(scores.v, shape.step)
+    q = block.rows(scores.q, shape.block)
+    k, v = (block.rows(node, shape.step, streamed=True) for node in (scores.k, scores.v))
     block.fill(q, block.first, are_keys=False)
     sums = block.sums(v)
     tops = [code.declare("top", LOWEST) for _ in block.owned]
     totals = [code.declare("total", NOUGHT) for _ in block.owned]
     larger, plus = combine.merge_with(code, Do.QUICK_MAX), combine.merge_with(code, Op.ADD)
-    with code.loop(*block.key_steps()) as step:
-        block.fill(k, step * shape.step, are_keys=True)
-        block.fill(v, step * shape.step, are_keys=True)
-        code.barrier()
-        keys = block.streamed(step * shape.step)
+    with block.stream((k, v), True, *block.key_steps()) as first:
+        keys = block.streamed(first)
         grid = [
             [scores.score(product, query, key) for product, key in zip(row, keys, strict=True)]
             for row, query in zip(block.products(q, k), block.owned, strict=True)
@@ -223,7 +241,7 @@ def _write_forward(block: _Block) -> None:
             combine.fold(larger, [(value,) for value in (*row, top)]) for row, top in zip(grid, tops, strict=True)
         ]
         weights = []
-        for i, (top,) in enumerate(combine.pool(code, [(larger, each) for each in highest], LANES)):
+        for i, (top,) in enumerate(combine.pool(code, [(larger, each) for each in highest], shape.lanes)):
             fade, row = scores.weight(tops[i], top), [scores.weight(score, top) for score in grid[i]]
             code.assign(tops[i], top)
             code.assign(totals[i], code.op(Do.FMA, fade, totals[i], combine.fold(plus, [(w,) for w in row])[0]))
@@ -231,8 +249,8 @@ def _write_forward(block: _Block) -> None:
                 code.assign(total, code.op(Op.MUL, fade, total))
             weights.append([scores.dropped(w, block.owned[i], key) for w, key in zip(row, keys, strict=True)])
         block.accumulate(sums, weights, v)
-        code.barrier()
-    pooled = [code.op(Do.COPY, total) for (total,) in combine.pool(code, [(plus, (each,)) for each in totals], LANES)]
+    partials = [(plus, (each,)) for each in totals]
+    pooled = [code.op(Do.COPY, total) for (total,) in combine.pool(code, partials, shape.lanes)]
     block.store("out", sums, lambda i, value: scores.normalized(value, pooled[i]))
     if "lse" in scores.parts:
         for query, top, total in zip(block.owned, tops, pooled, strict=True):
@@ -240,32 +258,28 @@ def _write_forward(block: _Block) -> None:
                 scores.store_lse(query, top, total)
 
 
-def _write_query_gradient(block: _Block) -> None:
-    code, scores, shape = block.code, block.scores, block.shape
+def _write_query_gradient(block: Block) -> None:
+    scores, shape = block.scores, block.shape
     q, d_out = block.rows(scores.q, shape.block), block.rows(scores.gradient_operands[0], shape.block)
-    k, v = block.rows(scores.k, shape.step), block.rows(scores.v, shape.step)
+    k, v = (block.rows(node, shape.step, streamed=True) for node in (scores.k, scores.v))
     block.fill(q, block.first, are_keys=False)
     block.fill(d_out, block.first, are_keys=False)
     sums = block.sums(k)
-    with code.loop(*block.key_steps()) as step:
-        block.fill(k, step * shape.step, are_keys=True)
-        block.fill(v, step * shape.step, are_keys=True)
-        code.barrier()
+    with block.stream((k, v), True, *block.key_steps()) as first:
         products, d_weights = block.products(q, k), block.products(d_out, v)
-        keys = list(enumerate(block.streamed(step * shape.step)))
+        keys = list(enumerate(block.streamed(first)))
         d_scores = [
             [block.gradients(products[i][j], d_weights[i][j], query, key)[1] for j, key in keys]
             for i, query in enumerate(block.owned)
         ]
         block.accumulate(sums, d_scores, k)
-        code.barrier()
     block.store("dq", sums, block.scaled)
 
 
-def _write_key_gradients(block: _Block) -> None:
+def _write_key_gradients(block: Block) -> None:
     code, scores, shape = block.code, block.scores, block.shape
     k, v = block.rows(scores.k, shape.block), block.rows(scores.v, shape.block)
-    q, d_out = block.rows(scores.q, shape.step), block.rows(scores.gradient_operands[0], shape.step)
+    q, d_out = (block.rows(node, shape.step, streamed=True) for node in (scores.q, scores.gradient_operands[0]))
     block.fill(k, block.first, are_keys=True)
     block.fill(v, block.first, are_keys=True)
     d_keys, d_values = block.sums(q), block.sums(d_out)
@@ -276,33 +290,29 @@ def _write_key_gradients(block: _Block) -> None:
         if scores.causal == "end":
             first = code.op(Op.ADD, first, code.op(Op.SUB, literal(scores.queries, "i32"), scores.length))
         start = scores.steps(first, shape.step)
-    with code.loop(ceil_div(scores.queries, shape.step), start=start) as step:
-        block.fill(q, step * shape.step, are_keys=False)
-        block.fill(d_out, step * shape.step, are_keys=False)
-        code.barrier()
+    with block.stream((q, d_out), False, ceil_div(scores.queries, shape.step), None, start) as first_query:
         products, d_weights = block.products(k, q), block.products(v, d_out)
-        queries = list(enumerate(block.streamed(step * shape.step)))
+        queries = list(enumerate(block.streamed(first_query)))
         pairs = [
             [block.gradients(products[i][j], d_weights[i][j], query, key) for j, query in queries]
             for i, key in enumerate(block.owned)
         ]
         block.accumulate(d_values, [[weight for weight, _ in row] for row in pairs], d_out)
         block.accumulate(d_keys, [[d_score for _, d_score in row] for row in pairs], q)
-        code.barrier()
     block.store("dk", d_keys, block.scaled)
     block.store("dv", d_values, lambda _, value: value)
 
 
-def write_attention(writer: Writer) -> None:
+def write_attention(writer: Writer, block: Callable[[Writer], Block] = Block) -> None:
     node = writer.group.members[0].node
     q, k, v = node.srcs[:3]
     pairs = q.size // q.shape[3] * k.shape[2] // (1 if node.arg.causal == "no" or q.shape[2] < k.shape[2] else 2)
     if node.arg.part in ("out", "lse"):
         writer.flops = 2 * pairs * (q.shape[3] + v.shape[3])
-        write_one_token(writer) if q.shape[2] <= FEW_QUERIES else _write_forward(_Block(writer))
+        write_one_token(writer) if q.shape[2] <= FEW_QUERIES else _write_forward(block(writer))
     elif node.arg.part == "dq":
         writer.flops = 2 * pairs * (2 * q.shape[3] + v.shape[3])
-        _write_query_gradient(_Block(writer))
+        _write_query_gradient(block(writer))
     else:
         writer.flops = 4 * pairs * (q.shape[3] + v.shape[3])
-        _write_key_gradients(_Block(writer))
+        _write_key_gradients(block(writer))

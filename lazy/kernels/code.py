@@ -66,6 +66,12 @@ class Code:
                 self.known[key] = result
         return result
 
+    def vector_op(self, op: Do, *args: Value, type: Type = "f32", detail: Any = None) -> Value:
+        """An operation that gives a vector, and is made each time it is asked for."""
+        result = self._named(op.name.lower(), type, 4)
+        self.body.append(Statement(op, result, args, detail))
+        return result
+
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
         if not condition.name:
             return then if condition.number else otherwise

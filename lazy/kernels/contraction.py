@@ -16,6 +16,7 @@ from lazygrad.kernels import index as ix
 from lazygrad.kernels.group import Product, as_product, part_length
 from lazygrad.kernels.index import ZERO, Expr, Index, ceil_div
 from lazygrad.kernels.ir import Do, Value, literal
+from lazygrad.kernels.matrix import narrow_dtype
 from lazygrad.kernels.probe import loads_vectors, runs_along_second
 from lazygrad.kernels.stores import Spot, Writer
 from lazygrad.kernels.tiles import Problem, Tile
@@ -25,7 +26,7 @@ _ZERO = literal(0.0, "f32")
 LONG_EPILOGUE = 12  # nodes; a longer one runs in a loop, or compiling it for every register takes seconds
 
 
-def _at(product: Product, side: int, batch: Expr, i: Expr, depth: Expr) -> Index:
+def operand_index(product: Product, side: int, batch: Expr, i: Expr, depth: Expr) -> Index:
     """The index of an element of the first or second operand."""
     return ix.assemble(product.shape, (product.batch, batch), ((product.m, product.n)[side], i), (product.k, depth))
 
@@ -33,10 +34,10 @@ def _at(product: Product, side: int, batch: Expr, i: Expr, depth: Expr) -> Index
 def problem_of(product: Product, loaded: Container[Node]) -> Problem:
     sizes = product.sizes
     along_k = [
-        runs_along_second(node, partial(_at, product, side, ZERO), (sizes[1 + side], sizes[3]), loaded)
+        runs_along_second(node, partial(operand_index, product, side, ZERO), (sizes[1 + side], sizes[3]), loaded)
         for side, node in enumerate((product.a, product.b))
     ]
-    return Problem(sizes, tuple(along_k))
+    return Problem(sizes, tuple(along_k), narrow_dtype(product.a, product.b))
 
 
 class _Slab:
@@ -45,7 +46,7 @@ class _Slab:
     def __init__(self, writer: Writer, tile: Tile, product: Product, side: int, batch: Expr, first: Expr) -> None:
         self.writer, self.code, self.first = writer, writer.code, first
         self.node, self.extent = ((product.a, tile.m), (product.b, tile.n))[side]
-        self.at = partial(_at, product, side, batch)
+        self.at = partial(operand_index, product, side, batch)
         self.sizes = (product.sizes[1 + side], product.sizes[3])
         self.line = self.extent // 4 + 1  # in vectors; the spare one spreads a column over the memory's banks
         self.array = self.code.share("slab", "f32", 4 * self.line * tile.depth * tile.buffers)
@@ -57,7 +58,10 @@ class _Slab:
             return (a, b) if self.along_depth else (b, a)
 
         in_vectors = loads_vectors(
-            self.node, lambda a, b: _at(product, side, ZERO, *turned(a, b)), turned(*self.sizes), writer.loaded
+            self.node,
+            lambda a, b: operand_index(product, side, ZERO, *turned(a, b)),
+            turned(*self.sizes),
+            writer.loaded,
         )
         # Neighbouring threads take neighbouring runs of (i, k), in the direction in which the operand is contiguous.
         width = 4 if in_vectors else 1
@@ -109,20 +113,39 @@ def _place(thread: Expr, tile: Tile) -> tuple[Expr, Expr]:
     return block // blocks * 4 + thread // 8 % 4, block % blocks * 8 + thread % 8
 
 
-def write_contraction(writer: Writer) -> None:
-    code, node, tile = writer.code, writer.group.reductions[0], writer.group.tile
-    product = as_product(node)
-    assert product is not None and tile is not None
-    batches, m, n, k = product.sizes
-    counts = (ceil_div(m, tile.m), ceil_div(n, tile.n))
-    order = (0, 1) if counts[0] >= counts[1] else (1, 0)  # the short side runs fastest, so its operand stays cached
-    groups = (node.arg.parts, batches, counts[order[0]], counts[order[1]])
-    number, thread = code.launch(node.arg.parts * batches * counts[0] * counts[1], tile.threads)
-    part, batch, *corner = ix.unflatten(number, groups)
-    top, left = corner[order[0]] * tile.m, corner[order[1]] * tile.n
+class Corner:
+    """Launches a workgroup for each tile of the result, and knows where this workgroup's tile lies."""
 
-    a, b = _Slab(writer, tile, product, 0, batch, top), _Slab(writer, tile, product, 1, batch, left)
-    y, x = _place(thread, tile)
+    def __init__(self, writer: Writer) -> None:
+        self.code, self.node = writer.code, writer.group.reductions[0]
+        product, tile, parts = as_product(self.node), writer.group.tile, self.node.arg.parts
+        assert product is not None and tile is not None
+        self.product, self.tile = product, tile
+        batches, m, n, k = product.sizes
+        counts = (ceil_div(m, tile.m), ceil_div(n, tile.n))
+        # The short side runs fastest, so its operand stays cached.
+        order = (0, 1) if counts[0] >= counts[1] else (1, 0)
+        number, _ = self.code.launch(parts * batches * counts[0] * counts[1], tile.threads)
+        self.part, self.batch, *corner = ix.unflatten(number, (parts, batches, counts[order[0]], counts[order[1]]))
+        self.top, self.left = corner[order[0]] * tile.m, corner[order[1]] * tile.n
+        writer.flops = 2 * batches * m * n * k
+
+    def spot(self, i: Expr, j: Expr, total: Value) -> Spot:
+        """The result at row `i` and column `j` of the tile."""
+        code, node, product, (batches, m, n, _) = self.code, self.node, self.product, self.product.sizes
+        row, column = self.top + i, self.left + j
+        places = (product.batch, self.batch), (product.m, code.clamp(row, m)), (product.n, code.clamp(column, n))
+        shape = node.shape[node.arg.parts > 1 :]
+        position = self.part * (batches * m * n) + ix.flatten(ix.assemble(shape, *places), shape)
+        return Spot(position, code.all(code.below(row, m), code.below(column, n)), {node: total})
+
+
+def write_contraction(writer: Writer) -> None:
+    code, corner = writer.code, Corner(writer)
+    node, product, tile = corner.node, corner.product, corner.tile
+    a = _Slab(writer, tile, product, 0, corner.batch, corner.top)
+    b = _Slab(writer, tile, product, 1, corner.batch, corner.left)
+    y, x = _place(code.thread, tile)
     zeros = code.vector([_ZERO] * 4)
     sums = [[code.declare("sum", zeros) for _ in range(tile.columns // 4)] for _ in range(tile.rows)]
 
@@ -132,7 +155,7 @@ def write_contraction(writer: Writer) -> None:
             for total, vector in zip(row, from_b, strict=True):
                 code.assign(total, code.op(Do.FMA, from_a[i // 4].at(i % 4), vector, total))
 
-    start, steps = part * part_length(node), ceil_div(part_length(node), tile.depth)
+    start, steps = corner.part * part_length(node), ceil_div(part_length(node), tile.depth)
     a.fetch(start)
     b.fetch(start)
     with code.loop(steps) as step:
@@ -150,18 +173,11 @@ def write_contraction(writer: Writer) -> None:
             code.barrier()
 
     def finish_row(i: Expr, totals: list[Value]) -> None:
-        row = top + (i // 4 * (tile.m // tile.rows) + y) * 4 + i % 4
-        runs = []
-        for j, total in enumerate(totals):
-            run = []
-            for lane in range(4):
-                column = left + (x + j * (tile.n // tile.columns)) * 4 + lane
-                places = (product.batch, batch), (product.m, code.clamp(row, m)), (product.n, code.clamp(column, n))
-                shape = node.shape[node.arg.parts > 1 :]
-                position = part * (batches * m * n) + ix.flatten(ix.assemble(shape, *places), shape)
-                wanted = code.all(code.below(row, m), code.below(column, n))
-                run.append(Spot(position, wanted, {node: total.at(lane)}))
-            runs.append(run)
+        row = (i // 4 * (tile.m // tile.rows) + y) * 4 + i % 4
+        runs = [
+            [corner.spot(row, (x + j * (tile.n // tile.columns)) * 4 + lane, total.at(lane)) for lane in range(4)]
+            for j, total in enumerate(totals)
+        ]
         writer.finish(runs)
 
     if code.limits.unroll and len(writer.group.nodes) <= LONG_EPILOGUE + _operand_nodes(writer, node):
@@ -174,7 +190,6 @@ def write_contraction(writer: Writer) -> None:
             for upper, lower in zip(sums, sums[1:], strict=False):  # noqa: RUF007
                 for register, value in zip(upper, lower, strict=True):
                     code.assign(register, value)
-    writer.flops = 2 * batches * m * n * k
 
 
 def _operand_nodes(writer: Writer, node: Node) -> int:

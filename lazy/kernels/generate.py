@@ -13,6 +13,8 @@ from lazygrad.kernels.group import Group, as_product
 from lazygrad.kernels.ir import FAULT, Array, Kernel
 from lazygrad.kernels.limits import Limits
 from lazygrad.kernels.map import write_map
+from lazygrad.kernels.matrix_attention import MatrixBlock, suits_tensor_cores
+from lazygrad.kernels.matrix_contraction import write_matrix_contraction
 from lazygrad.kernels.reduce import write_reduce
 from lazygrad.kernels.scatter import write_scatter
 from lazygrad.kernels.sort import write_scan, write_sort
@@ -103,7 +105,12 @@ def generate(call: Call, limits: Limits) -> Kernel:
     outputs = {member.node: arrays.get(member.node) or arrays[call.reuse[member.node]] for member in group.outputs}
     scalars = {node: i for i, node in enumerate(call.scalars)}
     writer = Writer(code, group, inputs, outputs, scalars, call.guarded)
-    _SKELETONS[group.skeleton](writer)
+    if group.tile and group.tile.tensor_cores:
+        write_matrix_contraction(writer)
+    elif group.skeleton == "attention" and suits_tensor_cores(group.members[0].node, limits):
+        write_attention(writer, MatrixBlock)
+    else:
+        _SKELETONS[group.skeleton](writer)
     if code.loop_steps > limits.loop_steps:
         raise RuntimeError(
             f"{_name(group)} is too large: this driver ends a thread's loops after {limits.loop_steps:,} steps"

@@ -20,6 +20,7 @@ class Limits:
     loop_steps: int = 1 << 62  # iterations that one thread may run, all its loops together
     units: int = 128  # a guess at how many large workgroups run at once
     unroll: bool = True  # false where compiling long code costs more than running loops
+    matrix_bytes: int = 0  # shared memory for a kernel that uses tensor cores, or 0 where there are none
 
     def windows(self, nbytes: int) -> int:
         return max(1, ceil_div(nbytes, self.binding_bytes))

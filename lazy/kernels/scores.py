@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import inf
 
 from lazygrad.graph.node import Node
-from lazygrad.kernels.index import Expr
+from lazygrad.kernels.index import Expr, Index
 from lazygrad.kernels.ir import Do, Value, literal
 from lazygrad.kernels.stores import Writer
 from lazygrad.ops.primitives import Op
@@ -56,13 +56,16 @@ class Scores:
         last = code.op(Op.SUB, code.op(Op.MAX, self.length, literal(1, "i32")), literal(1, "i32"))
         return code.variable(code.op(Op.MIN, code.index(key), code.op(Op.BITCAST, last, type="u32")), self.keys)
 
+    def element(self, node: Node, row: Expr, column: Expr) -> Index:
+        """An index into q, k, v or d_out."""
+        return self.batch, self.head // (self.q.shape[1] // node.shape[1]), row, column
+
     def vector(self, node: Node, row: Expr, quad: Expr) -> Value:
         """Four neighbours in a row of q, k, v or d_out, with zeros past its end."""
         code, width = self.code, node.shape[3]
-        head = self.head // (self.q.shape[1] // node.shape[1])
         lanes = []
         for column in [quad * 4 + lane for lane in range(4)]:
-            value = self.writer.operand(node, (self.batch, head, row, code.clamp(column, width)))
+            value = self.writer.operand(node, self.element(node, row, code.clamp(column, width)))
             lanes.append(code.select(code.below(column, width), value, NOUGHT))
         return code.vector(lanes)
 

@@ -19,7 +19,7 @@ from types import ModuleType
 
 from lazygrad.runtime.backend import Backend, DeviceInfo, Stats
 
-_BUILT_IN = ("wgpu", "numpy")
+_BUILT_IN = ("wgpu", "cuda", "numpy")
 _ALIASES = {"cpu": "numpy"}
 _ENTRY_POINTS = "lazygrad.backends"
 
@@ -29,7 +29,7 @@ _default: Device | None = None
 
 
 class Device:
-    """Where a tensor lives: "wgpu", "wgpu:1" or "numpy" (also "cpu"). Each exists once, so compare with `is`."""
+    """Where a tensor lives: "wgpu", "wgpu:1", "cuda" or "numpy" (also "cpu"). Each exists once."""
 
     type: str
     index: int
@@ -42,8 +42,8 @@ class Device:
             raise TypeError(f"a device is named by a string such as 'wgpu' or 'numpy', not {type(name).__name__}")
         match = re.fullmatch(r"(\w+)(?::(\d+))?", name)
         kind = _ALIASES.get(match[1], match[1]) if match else ""
-        if not match or (kind not in _BUILT_IN and kind not in _backend_names()):
-            raise RuntimeError(f"unknown device {name!r}: use one of {', '.join(_backend_names())}, or wgpu:N")
+        if not match or (kind not in _BUILT_IN and kind not in backend_names()):
+            raise RuntimeError(f"unknown device {name!r}: use one of {', '.join(backend_names())}, or wgpu:N")
         if match[1] == "cpu":
             _mention_gpu()
         key = kind, int(match[2] or 0) if index is None else index
@@ -91,7 +91,7 @@ def _mention_gpu() -> None:
         )
 
 
-def _backend_names() -> list[str]:
+def backend_names() -> list[str]:
     return [*_BUILT_IN, *sorted(entry_points(group=_ENTRY_POINTS).names)]
 
 
@@ -104,7 +104,7 @@ def backend_module(name: str) -> ModuleType:
 
 def devices() -> list[DeviceInfo]:
     """Every device, with its graphics API, type, features and limits."""
-    return [info for name in _backend_names() for info in backend_module(name).list_devices()]
+    return [info for name in backend_names() for info in backend_module(name).list_devices()]
 
 
 def _choose_default() -> Device:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.frontend.autograd import is_grad_enabled, no_grad
+from lazygrad.frontend.tape import mode
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node
 from lazygrad.runtime.cache import BoundedCache
@@ -89,7 +90,7 @@ class _Jitted:
         if watching.watcher is not None:
             return self.function(*args, **kwargs)
         tensors: list[Tensor] = []
-        key = _signature((args, kwargs) if kwargs else args, tensors), bool(kwargs), is_grad_enabled()
+        key = _signature((args, kwargs) if kwargs else args, tensors), bool(kwargs), is_grad_enabled(), mode.autocast
         with lock:
             variants = self.recordings.get(key) or []
             for recording, layout in variants:

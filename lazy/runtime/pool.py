@@ -55,6 +55,11 @@ class Pool:
         self._stats._count_bytes(sum(sizes))
         return taken  # type: ignore[return-value]
 
+    def release(self) -> None:
+        """Free all the memory that no tensor holds."""
+        self._sort_returned()
+        self._trim(0)
+
     def _sort_returned(self) -> None:
         sizes, now = set(), next(self._clock)
         while self._returned:

@@ -42,8 +42,9 @@ def measure(backend: KernelBackend, problem: Problem, tilings: Sequence[Tiling])
     operands = []
     for size, along_k, shape in zip((m, n), problem.along_k, ((batch, m, 1, k), (batch, 1, n, k)), strict=True):
         stored = (batch, size, k) if along_k else (batch, k, size)
-        node = upload_to(np.resize(pattern, stored), dtypes.float32, backend)
-        operands.append((node, build.reshape(node if along_k else build.permute(node, (0, 2, 1)), shape)))
+        node = upload_to(np.resize(pattern, stored), problem.narrow or dtypes.float32, backend)
+        view = build.reshape(node if along_k else build.permute(node, (0, 2, 1)), shape)
+        operands.append((node, build.cast(view, dtypes.float32)))
     program, _ = linearize([build.reduce("sum", build.binary(Op.MUL, operands[0][1], operands[1][1]), (3,))])
     plans = [schedule(program, backend.limits, lambda _, tiling=tiling: tiling) for tiling in tilings]  # type: ignore[misc]
     backend.load([launch.kernel for plan in plans for launch in plan.launches], exact=True)

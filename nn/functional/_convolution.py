@@ -198,6 +198,7 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     name = f"conv{rank}d"
+    input, weight, bias = hooks.lowered(input), hooks.lowered(weight), hooks.lowered(bias)
     _check(name, rank, input, weight, bias, groups)
     strides, dilations = per_axis(name, "stride", stride, rank, 1), per_axis(name, "dilation", dilation, rank, 1)
     if not isinstance(padding, str):
@@ -241,6 +242,7 @@ def conv2d(
 
 def _transposed(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *settings: Ints) -> Tensor:
     name = f"conv_transpose{rank}d"
+    input, weight, bias = hooks.lowered(input), hooks.lowered(weight), hooks.lowered(bias)
     _check(name, rank, input, weight, bias, groups)
     roles = zip(("stride", "padding", "output_padding", "dilation"), settings, (1, 0, 0, 1), strict=True)
     columns = [per_axis(name, role, value, rank, least) for role, value, least in roles]

@@ -16,6 +16,11 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _finished(losses: Tensor, dtype: lg.dtype) -> Tensor:
+    """The result in the input's dtype, but under `autocast` never in fewer than 32 bits."""
+    return losses.to(lg.float32 if dtype.itemsize < 4 and lg.is_autocast_enabled(losses.device.type) else dtype)
+
+
 def _reduced(losses: Tensor, reduction: str, dtype: lg.dtype, weights: Tensor | None = None) -> Tensor:
     """The mean is over the sum of `weights`, if there are any."""
     if reduction == "sum":
@@ -24,7 +29,7 @@ def _reduced(losses: Tensor, reduction: str, dtype: lg.dtype, weights: Tensor | 
         losses = losses.mean() if weights is None else losses.sum() / weights.sum()
     elif reduction != "none":
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    return losses.to(dtype)
+    return _finished(losses, dtype)
 
 
 def _batched(name: str, input: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -192,5 +197,5 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     x, y = wide(input), wide(target)
     losses = y.exp() * (y - x) if log_target else y * y.masked_fill(y == 0, 1).log() - y * x
     if reduction == "batchmean":
-        return (losses.sum() / (len(input) if input.ndim else 1)).to(input.dtype)
+        return _finished(losses.sum() / (len(input) if input.ndim else 1), input.dtype)
     return _reduced(losses, reduction, input.dtype)

@@ -35,7 +35,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`input` with mean 0 and variance 1 over its last dimensions, times `weight` plus `bias`."""
-    return hooks.normalize(input, _last_axes("layer_norm", input, normalized_shape, weight, bias), weight, bias, eps)[0]
+    axes = _last_axes("layer_norm", input, normalized_shape, weight, bias)
+    return hooks.normalize(hooks.precise(input), axes, weight, bias, eps)[0]
 
 
 def rms_norm(
@@ -56,7 +57,7 @@ def group_norm(
     _need_shape("group_norm", (channels,), weight=weight, bias=bias)
     groups = (num_groups, channels // num_groups)
     weight, bias = (None if tensor is None else tensor.view(*groups, 1) for tensor in (weight, bias))
-    grouped = input.reshape(batch, *groups, lg.Size(input.shape[2:]).numel())
+    grouped = hooks.precise(input).reshape(batch, *groups, lg.Size(input.shape[2:]).numel())
     return hooks.normalize(grouped, (2, 3), weight, bias, eps)[0].view(input.shape)
 
 

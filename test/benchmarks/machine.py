@@ -12,6 +12,7 @@ import lazygrad as lg
 DEVICE = lg.get_default_device()
 INFO = next(info for info in lg.devices() if info.device == DEVICE)
 CUDA = torch.cuda.is_available() and INFO.type != "cpu"
+ON_CUDA = DEVICE.type == "cuda"  # lazygrad's CUDA backend, which has higher targets
 TORCH_DEVICE = torch.device("cuda" if CUDA else "cpu")
 FULL = os.environ.get("BENCHMARK_SIZE", "full" if CUDA else "small") == "full"
 

@@ -8,7 +8,7 @@ import torch
 
 import lazygrad as lg
 from benchmarks import models, workloads
-from benchmarks.machine import CUDA, sized
+from benchmarks.machine import CUDA, ON_CUDA, sized
 from benchmarks.timing import Runner, pytorch
 from benchmarks.workloads import GPT2_SHAPE, NEW_TOKENS, PROMPT, on_torch, token_ids
 
@@ -84,7 +84,7 @@ def test_decode_gpt2(row, gpt2_folder, reference):
     graph = models.torch_decoder(models.PlainGPT2(workloads.load_transformers(gpt2_folder)), GPT2_PROMPT)
     row.race(
         ours(generate),
-        theirs(graph, GRAPH, target=1.0),
+        theirs(graph, GRAPH, target=1.2 if ON_CUDA else 1.0),
         theirs(transformers_generator(reference, GPT2_PROMPT), "transformers", target=3.0, warm_ups=1),
         rounds=3,
     )

@@ -4,11 +4,12 @@ import functools
 import gc
 
 import numpy as np
+import pytest
 import torch
 
 import lazygrad as lg
 from benchmarks import models, workloads
-from benchmarks.machine import CUDA, FULL
+from benchmarks.machine import CUDA, FULL, ON_CUDA
 from benchmarks.timing import Runner, pytorch, tile_search
 from benchmarks.workloads import BATCH, CONTEXT, GPT2_SHAPE, on_torch
 
@@ -19,12 +20,12 @@ GIB = 2**30
 class Trainer:
     """Takes the first steps, noting their losses and the most memory that the model and a step use."""
 
-    def __init__(self, library, make_model, vocabulary, jit=False):
+    def __init__(self, library, make_model, vocabulary, jit=False, rows=BATCH, **options):
         gc.collect()
         before = self._memory(library)[0]
         self.model = make_model()
-        step = workloads.training_step(library, self.model)
-        batch = map(on_torch if library is torch else lg.tensor, workloads.training_batch(vocabulary))
+        step = workloads.training_step(library, self.model, **options)
+        batch = map(on_torch if library is torch else lg.tensor, workloads.training_batch(vocabulary, rows))
         self.step = functools.partial(lg.jit(step) if jit else step, *batch)
         self.losses = [self.step().item() for _ in range(CHECKED_STEPS - 1)]
         gc.collect()
@@ -80,7 +81,28 @@ def test_train_gpt2(row, gpt2_folder):
             tuned = our_gpt2.__wrapped__(gpt2_folder, True)
         np.testing.assert_allclose(tuned.losses, theirs.losses, atol=1e-3, rtol=0)
         peers.append(Runner("our tuned", tuned.two_steps, units=2, warm_ups=1))
-    compare(row, ours, theirs, theirs.model.body.wpe, *peers, target=0.75)
+    compare(row, ours, theirs, theirs.model.body.wpe, *peers, target=0.9 if ON_CUDA else 0.75)
+
+
+def test_train_bfloat16(row, gpt2_folder):
+    """Mixed precision on 16 x 1024 tokens. Compiling PyTorch's step takes most of this row's time."""
+    if FULL and not ON_CUDA:
+        pytest.skip("only BACKEND=cuda reaches tensor cores")
+    options = {"vocabulary": GPT2_SHAPE["vocab_size"], "rows": 4 * BATCH, "mixed": True}
+
+    def plain():
+        return models.PlainGPT2(workloads.load_transformers(gpt2_folder))
+
+    ours = Trainer(lg, lambda: workloads.load_ours(gpt2_folder), jit=True, **options)
+    theirs = Trainer(torch, plain, **options)
+    peers = [pytorch("eager", theirs.two_steps, units=2, target=0.8, warm_ups=1)]
+    if CUDA:
+        compiled = Trainer(torch, plain, compiled=True, **options)
+        peers.append(pytorch("compile", compiled.two_steps, units=2, warm_ups=1))
+    row.race(Runner("lazygrad", ours.two_steps, units=2, warm_ups=1), *peers, rounds=3)
+    row.note("peak", ours.peak, theirs.peak if CUDA else None, " GiB")
+    assert theirs.losses[-1] < theirs.losses[0] - 0.02, "the loss hardly moves, so it would show no fault"
+    np.testing.assert_allclose(ours.losses, theirs.losses, atol=5e-3, rtol=0)
 
 
 def test_train_no_jit(row, gpt2_folder):

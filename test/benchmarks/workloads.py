@@ -20,8 +20,8 @@ def token_ids(shape, vocabulary):
     return np.random.default_rng(0).integers(0, vocabulary, shape)
 
 
-def training_batch(vocabulary):
-    ids = token_ids((BATCH, CONTEXT + 1), vocabulary)
+def training_batch(vocabulary, rows=BATCH):
+    ids = token_ids((rows, CONTEXT + 1), vocabulary)
     return ids[:, :-1].copy(), ids[:, 1:].copy()
 
 
@@ -57,15 +57,21 @@ def load_transformers(folder):
     return transformers.GPT2LMHeadModel.from_pretrained(folder).to(TORCH_DEVICE).eval()
 
 
-def training_step(library, model):
+def training_step(library, model, mixed=False, compiled=False):
     """A function from inputs and targets to the loss, which also clips the gradients and takes an AdamW step."""
     parameters = list(model.train().parameters())
     options = {"fused": True} if library is torch and CUDA else {}
     optimizer = library.optim.AdamW(parameters, lr=1e-4, weight_decay=0.1, **options)
 
+    def loss_of(inputs, targets):
+        with library.autocast(inputs.device.type, library.bfloat16, enabled=mixed):
+            return library.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+
+    forward = library.compile(loss_of) if compiled else loss_of
+
     def step(inputs, targets):
         optimizer.zero_grad()
-        loss = library.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        loss = forward(inputs, targets)
         loss.backward()
         library.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()

@@ -103,8 +103,8 @@ def test_generate_stops_at_end_of_text(cli, model):
 def test_pipes_are_utf8_whatever_the_locale(model):
     arguments = command("generate --model model --prompt - --max-new-tokens 40 --ignore-eos --seed 0")
     variables = ENVIRONMENT | {"PYTHONIOENCODING": "ascii"}
-    done = subprocess.run(arguments, input="日本🙂".encode(), capture_output=True, env=variables, timeout=120)
-    assert done.returncode == 0 and done.stdout.decode().startswith("日本🙂")
+    done = subprocess.run(arguments, input="日本\r\n🙂".encode(), capture_output=True, env=variables, timeout=120)
+    assert done.returncode == 0 and done.stdout.decode().startswith(f"日本{os.linesep}🙂")
     assert b"note: the text is longer than the model's context" in done.stderr
 
 
@@ -130,6 +130,8 @@ def test_eval_and_inspect(cli, model):
         ("eval --model model --data text.txt --context -1", "context"),
         (f"inspect --model model --prompt {'x' * 40}", "context of 32"),
         (f"{TRAIN} --steps 0", "--steps"),
+        (f"{TRAIN} --beta2 1", "--beta2"),
+        (f"train {QUICK} --init model --tokenizer char", "number the characters anew"),
         (f"{TRAIN} --heads 3", "multiple"),
         (f"{TRAIN} --context 50000", "too few"),
         (f"{TRAIN} --init model", "--layers cannot be combined"),
@@ -228,6 +230,17 @@ def test_resuming_on_other_data_is_refused(cli):
     cli(f"{TRAIN} --steps 2 --out run")
     Path("text.txt").write_text(TEXT[::-1])
     assert "data differs" in cli("train --resume run --steps 4", status=1).err
+
+
+def test_mixed_precision_follows_float32_and_is_resumed(cli):
+    cli(f"{TRAIN} --steps 6 --out plain")
+    cli(f"{TRAIN} --steps 6 --dtype bfloat16 --out mixed")
+    cli(f"{TRAIN} --steps 3 --dtype bfloat16 --out halves")
+    cli("train --resume halves --steps 6")
+    assert logged("halves") == pytest.approx(logged("mixed"), abs=1e-6)
+    assert logged("mixed") == pytest.approx(logged("plain"), abs=0.02)
+    assert logged("mixed") != pytest.approx(logged("plain"), abs=1e-5)
+    assert "--dtype must be" in cli(f"{TRAIN} --dtype float16", status=1).err
 
 
 def test_accumulation_equals_a_larger_batch(cli):

@@ -25,6 +25,7 @@ VARIANTS = {
 # The software GPU spends about half a second compiling each program, so each variant gets a few of its own.
 QUICK_SEEDS = {
     "torch": range(300),
+    "other": range(60),
     "default": range(30),
     "browser": range(30, 50),
     "checked": range(50, 58),
@@ -43,7 +44,7 @@ def pytest_generate_tests(metafunc):
     if "variant" in metafunc.fixturenames:
         metafunc.parametrize(("variant", "seed"), [(variant, seed) for variant in VARIANTS for seed in seeds(variant)])
     elif "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", seeds("torch"))
+        metafunc.parametrize("seed", seeds("other" if "other_device" in metafunc.fixturenames else "torch"))
 
 
 @functools.cache
@@ -66,6 +67,10 @@ def test_numpy_against_pytorch(torch, seed):
 
 def test_wgpu_against_numpy(adapter, variant, seed):
     check(generate(seed), wgpu_side(variant), NUMPY)
+
+
+def test_other_backend_against_numpy(other_device, seed):
+    check(generate(seed), Side(lg, other_device, repr(other_device)), NUMPY)
 
 
 def test_a_fault_is_found_and_shrunk_to_a_script(torch, monkeypatch, capsys):

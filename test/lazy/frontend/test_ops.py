@@ -190,7 +190,7 @@ F.batch_norm(v[None], None, None, training=True)    F.group_norm(d, 3)    F.scal
 
 
 def sweep(torch, device, snippet, kinds):
-    if device == "wgpu":
+    if device != "numpy":
         kinds = [kinds[zlib.crc32(snippet.encode()) % len(kinds)]]
     compared = [check(torch, snippet, 2 if device == "numpy" and kind in SHAPES else 1, x=kind) for kind in kinds]
     compared.append(check(torch, snippet, 2 if device == "numpy" else 1, x="a"))

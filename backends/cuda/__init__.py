@@ -1,0 +1,35 @@
+"""The CUDA backend: the same kernels as CUDA C, compiled by NVRTC, with tensor cores for 16-bit floats."""
+
+from __future__ import annotations
+
+from lazygrad.backends.cuda import driver, nvrtc
+from lazygrad.backends.cuda.device import CudaBackend
+from lazygrad.runtime.backend import Backend, DeviceInfo
+
+__all__ = ["list_devices", "open_device"]
+
+
+def _describe(card: driver.Card, index: int) -> DeviceInfo:
+    features = (f"sm_{card.capability}", *(["tensor-cores"] if card.limits.matrix_bytes else []))
+    limits = {"memory-bytes": card.memory, "multiprocessors": card.limits.units}
+    version = f"CUDA driver {driver.version()}, NVRTC {nvrtc.version()}"
+    kind = "integrated gpu" if card.is_integrated else "discrete gpu"
+    return DeviceInfo(f"cuda:{index}", card.name, "CUDA", kind, features, limits, version)
+
+
+def list_devices() -> list[DeviceInfo]:
+    """Empty where anything is missing. `open_device` says what."""
+    try:
+        cards = enumerate(map(driver.Card, range(driver.count())))
+        return [_describe(card, index) for index, card in cards if card.capability >= driver.OLDEST_CAPABILITY]
+    except (RuntimeError, MemoryError):
+        return []
+
+
+def open_device(index: int) -> Backend:
+    if index >= driver.count():
+        raise RuntimeError(f"there is no cuda:{index}: the last is cuda:{driver.count() - 1} (see python -m lazygrad)")
+    card = driver.Card(index)
+    if card.capability < driver.OLDEST_CAPABILITY:
+        raise RuntimeError(f"{card.name} is too old for CUDA 13, which needs compute capability 7.5: use BACKEND=wgpu")
+    return CudaBackend(card, _describe(card, index))

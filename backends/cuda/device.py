@@ -1,0 +1,234 @@
+"""One open CUDA device: memory, modules, and launches on one stream. Work that repeats is replayed as a graph."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lazygrad.backends.cuda import nvrtc
+from lazygrad.backends.cuda.driver import Card, call, load
+from lazygrad.backends.cuda.printer import ENTRY, dynamic_bytes, print_kernel
+from lazygrad.backends.cuda.readback import Reader
+from lazygrad.kernels.ir import FAULT, FAULT_NOW, Kernel
+from lazygrad.runtime.backend import DeviceInfo
+from lazygrad.runtime.cache import BoundedCache
+from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
+from lazygrad.runtime.pool import Memory, OutOfMemoryError
+
+COPIED_BYTES = 4 << 20  # an upload up to this size does not wait for the device
+SHORTEST_GRAPH = 3  # launches
+GRAPHED_LAUNCHES = 20_000  # in all the graphs that are kept
+
+Garbage = deque[tuple[Any, Any]]  # a driver function that destroys something, and its handle
+
+
+class _Owned:
+    """A driver object. It can die on any thread and in the middle of a capture, so it only queues up to be freed."""
+
+    def __init__(self, handle: Any, destroy: Any, garbage: Garbage) -> None:
+        self.handle, self._destroy, self._garbage = handle, destroy, garbage
+
+    def __del__(self) -> None:
+        self._garbage.append((self._destroy, self.handle))
+
+
+class _Dispatch:
+    """The arguments of `cuLaunchKernel`, and what must live as long as they do."""
+
+    __slots__ = ("arguments", "keeps")
+
+    def __init__(self, compiled: Compiled, addresses: list[int], stream: Any, parameters: _Owned | None) -> None:
+        kernel, (function, module) = compiled
+        # The driver takes a pointer to each argument. Here the arguments follow those pointers.
+        count = len(addresses)
+        words = np.array([0] * count + addresses, np.uint64)
+        start = words.ctypes.data
+        words[:count] = range(start + 8 * count, start + 16 * count, 8)
+        self.arguments = (function, kernel.groups, 1, 1, kernel.threads, 1, 1, dynamic_bytes(kernel), stream, start, 0)
+        self.keeps = words, module, parameters
+
+
+class CudaBackend(KernelBackend):
+    parameter_alignment = 16
+
+    def __init__(self, card: Card, info: DeviceInfo) -> None:
+        super().__init__(info, card.limits)
+        self._cuda = cuda = load()
+        self._capability, self._process = card.capability, os.getpid()
+        self._garbage: Garbage = deque()
+        self._graphs: BoundedCache[tuple[_Dispatch, ...], list[_Owned]] = BoundedCache(GRAPHED_LAUNCHES)
+        try:
+            self._context = call(cuda.cuDevicePrimaryCtxRetain, card.handle)
+            self._enter()
+            self._stream = call(cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._fault = int(call(cuda.cuMemAlloc, 4 * FAULT.size))
+            call(cuda.cuMemsetD8Async, self._fault, 0, 4 * FAULT.size, self._stream)
+            self._reader = Reader(self._stream, self._fault)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{info.name} is too full to be opened: {error}") from None
+
+    def _enter(self) -> None:
+        """Make this device the calling thread's current one."""
+        if os.getpid() != self._process:
+            raise RuntimeError("a GPU cannot be used after fork: start processes with the 'spawn' method")
+        call(self._cuda.cuCtxSetCurrent, self._context)
+
+    def _with_room(self, function: Any, *args: Any) -> Any:
+        """A driver call that takes some device memory outside the pool."""
+        try:
+            return call(function, *args)
+        except MemoryError:
+            self.pool.release()
+        try:
+            return call(function, *args)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the device is out of memory: {error}") from None
+
+    # Kernels
+
+    def source(self, kernel: Kernel) -> str:
+        return print_kernel(kernel)
+
+    def build(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Any]:
+        self._enter()
+        if len(self._garbage) > 256:
+            self.synchronize()
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+            binaries = list(threads.map(lambda each: nvrtc.binary(each[0].name, each[1], self._capability), kernels))
+        return [self._load(kernel, binary) for (kernel, _), binary in zip(kernels, binaries, strict=True)]
+
+    def _load(self, kernel: Kernel, binary: bytes) -> tuple[Any, _Owned]:
+        cuda = self._cuda
+        module = _Owned(self._with_room(cuda.cuModuleLoadData, binary), cuda.cuModuleUnload, self._garbage)
+        function = self._with_room(cuda.cuModuleGetFunction, module.handle, ENTRY.encode())
+        if nbytes := dynamic_bytes(kernel):
+            attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cuda.cuFuncSetAttribute, function, attribute, nbytes)
+        return function, module
+
+    def bind(self, compiled: Compiled, buffers: Sequence[Memory], parameters: Any, offset: int) -> _Dispatch:
+        kernel = compiled.kernel
+        addresses = [*(memory.handle for memory in buffers), self._fault][: len(kernel.buffers)]
+        addresses += [parameters.handle + offset] if kernel.scalars else []
+        return _Dispatch(compiled, addresses, self._stream, parameters)
+
+    def _launch(self, dispatches: Sequence[_Dispatch]) -> None:
+        launch = self._cuda.cuLaunchKernel
+        for dispatch in dispatches:
+            call(launch, *dispatch.arguments)
+
+    def _capture(self, dispatches: Sequence[_Dispatch]) -> _Owned:
+        cuda = self._cuda
+        call(cuda.cuStreamBeginCapture, self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            self._launch(dispatches)
+        finally:
+            graph = call(cuda.cuStreamEndCapture, self._stream)
+        try:
+            return _Owned(call(cuda.cuGraphInstantiate, graph, 0), cuda.cuGraphExecDestroy, self._garbage)
+        finally:
+            call(cuda.cuGraphDestroy, graph)
+
+    def _graph(self, dispatches: Sequence[_Dispatch]) -> _Owned | None:
+        """A graph of these launches, from the second time that they come."""
+        key = tuple(dispatches)
+        graphs = self._graphs.get(key)
+        if graphs is None:
+            self._graphs.put(key, [], weight=len(key))
+            return None
+        if not graphs:
+            if len(self._garbage) > 256:
+                self.synchronize()
+            try:
+                graphs.append(self._capture(dispatches))
+            except MemoryError:
+                return None
+        return graphs[0]
+
+    def submit(self, batch: Batch) -> Callable[[], bytes] | None:
+        self._enter()
+        cuda, stream = self._cuda, self._stream
+        if batch.parameters:
+            buffer, data = batch.parameters
+            call(cuda.cuMemcpyHtoDAsync, buffer.handle, data, len(data), stream)
+        if batch.clears_fault:
+            call(cuda.cuMemsetD8Async, self._fault + 4 * FAULT_NOW, 0, 4, stream)
+        graph = self._graph(batch.dispatches) if len(batch.dispatches) >= SHORTEST_GRAPH else None
+        if graph is None:
+            self._launch(batch.dispatches)
+        else:
+            call(cuda.cuGraphLaunch, graph.handle, stream)
+        self.stats.submits += 1
+        if not batch.reads:
+            return None
+        return partial(self._wait, self._reader.start([(memory.handle, nbytes) for memory, nbytes in batch.reads]))
+
+    def _wait(self, read: Any) -> bytes:
+        self._enter()
+        return self._reader.wait(read)
+
+    def time(self, batch: Batch) -> list[float]:
+        cuda = self._cuda
+        self.submit(batch._replace(dispatches=(), reads=()))
+        count = len(batch.dispatches) + 1
+        marks = [_Owned(call(cuda.cuEventCreate, 0), cuda.cuEventDestroy, self._garbage) for _ in range(count)]
+        call(cuda.cuEventRecord, marks[0].handle, self._stream)
+        for dispatch, mark in zip(batch.dispatches, marks[1:], strict=True):
+            self._launch([dispatch])
+            call(cuda.cuEventRecord, mark.handle, self._stream)
+        self.synchronize()
+        return [call(cuda.cuEventElapsedTime, start.handle, end.handle) / 1e3 for start, end in pairwise(marks)]
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> int:
+        self._enter()
+        return int(call(self._cuda.cuMemAlloc, nbytes))
+
+    def free(self, handle: int) -> None:
+        if len(self._graphs):
+            self._graphs = BoundedCache(GRAPHED_LAUNCHES)  # they take memory too, and some will never run again
+        self.synchronize()
+        call(self._cuda.cuMemFree, handle)
+
+    def free_bytes(self) -> int:
+        """What the driver has left to give, to this process or any other."""
+        self.synchronize()
+        return int(call(lambda: self._cuda.cuMemGetInfo()[:2]))
+
+    def allocate_parameters(self, nbytes: int) -> _Owned:
+        self._enter()
+        return _Owned(int(self._with_room(self._cuda.cuMemAlloc, nbytes)), self._cuda.cuMemFree, self._garbage)
+
+    def write(self, memory: Memory, data: NDArray[np.uint8]) -> None:
+        self._enter()
+        # The driver takes its copy of ordinary memory at once, but would read a caller's pinned memory later.
+        is_large = data.size > COPIED_BYTES
+        data = data if is_large else data.copy()
+        call(self._cuda.cuMemcpyHtoDAsync, memory.handle, data.ctypes.data, data.size, self._stream)
+        if is_large:
+            self.synchronize()
+
+    def read(self, memory: Memory, out: NDArray[np.uint8]) -> None:
+        self._enter()
+        if out.size:
+            call(self._cuda.cuMemcpyDtoHAsync, out.ctypes.data, memory.handle, out.size, self._stream)
+            self._reader.wait(self._reader.start([]))
+
+    def copy_memory(self, source: Memory, target: Memory) -> None:
+        self._enter()
+        call(self._cuda.cuMemcpyDtoDAsync, target.handle, source.handle, min(source.size, target.size), self._stream)
+
+    def synchronize(self) -> None:
+        self._enter()
+        call(self._cuda.cuStreamSynchronize, self._stream)
+        while self._garbage:
+            call(*self._garbage.popleft())

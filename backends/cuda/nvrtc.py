@@ -1,0 +1,87 @@
+"""From CUDA C to a binary, with a cache on disk. It needs no driver and no card."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from lazygrad.backends.cuda.driver import INSTALL, bindings
+from lazygrad.backends.cuda.printer import HEADER
+from lazygrad.runtime.tuning import cache_folder
+
+CACHE_BYTES = 512 << 20
+_DIGEST = 32  # bytes that lead a cached file, by which a damaged one is known
+# The skeletons ask for each fused multiply-add that they want. Any other could leave `x * s - max(x * s)` above 0.
+_OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--disable-warnings")
+
+
+def _call(function: Any, *args: Any) -> Any:
+    answer = function(*args)
+    if answer[0]:
+        raise RuntimeError(f"{function.__name__} failed with {answer[0].name}")
+    return answer[-1]
+
+
+@cache
+def version() -> str:
+    nvrtc = bindings("nvrtc")
+    try:
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (RuntimeError, OSError):
+        raise RuntimeError(f"NVRTC, which is part of the cuda extra, is not installed: {INSTALL}") from None
+    return f"{major}.{minor}"
+
+
+@cache
+def _prelude() -> bytes:
+    return files("lazygrad.backends.cuda").joinpath(HEADER).read_bytes()
+
+
+def compile_source(name: str, source: str, capability: int) -> bytes:
+    nvrtc = bindings("nvrtc")
+    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture=sm_{capability}")]
+    program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 1, [_prelude()], [HEADER.encode()])
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+            log = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
+            _call(nvrtc.nvrtcGetProgramLog, program, log)
+            raise RuntimeError(f"NVRTC could not compile the kernel {name}: {log[:-1].decode(errors='replace')}")
+        binary = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
+        _call(nvrtc.nvrtcGetCUBIN, program, binary)
+        return bytes(binary)
+    finally:
+        _call(nvrtc.nvrtcDestroyProgram, program)
+
+
+@cache
+def _trim(folder: Path) -> None:
+    """Once in a process, delete the oldest binaries of a cache that has grown too large."""
+    total = 0
+    for path, status in sorted([(path, path.stat()) for path in folder.glob("*.cubin")], key=lambda x: -x[1].st_mtime):
+        total += status.st_size
+        if total > CACHE_BYTES:
+            path.unlink(missing_ok=True)
+
+
+def binary(name: str, source: str, capability: int) -> bytes:
+    """`compile_source`, through the cache. Each binary is a file of its own, so processes can share the folder."""
+    key = hashlib.sha256(repr((version(), _OPTIONS, capability, _prelude(), source)).encode()).hexdigest()
+    path = cache_folder() / "cuda" / f"{key[:40]}.cubin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST] == hashlib.sha256(stored[_DIGEST:]).digest():
+            return stored[_DIGEST:]
+    result = compile_source(name, source, capability)
+    with contextlib.suppress(OSError):  # with nowhere to write, it is compiled again next time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(result).digest() + result)
+        os.replace(file.name, path)
+        _trim(path.parent)
+    return result

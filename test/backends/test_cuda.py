@@ -1,0 +1,179 @@
+"""The CUDA backend. Its compiler is tested everywhere, and the rest where there is a card."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import lazygrad as lg
+import lazygrad.nn.functional as F
+from lazygrad.backends.cuda import driver, nvrtc
+from lazygrad.backends.cuda.printer import print_kernel
+from lazygrad.graph.program import linearize
+from lazygrad.nn.models import GPT2, GPT2Config
+from lazygrad.runtime.compute import pending
+from lazygrad.runtime.pool import OutOfMemoryError
+from lazygrad.schedule.plan import schedule
+
+CARDS = {75: (40, 64 << 10), 86: (82, 99 << 10), 90: (132, 227 << 10)}  # multiprocessors, and shared memory
+EMPTY_KERNEL = 'extern "C" __global__ void run() {}'
+
+
+@pytest.fixture
+def compiler():
+    try:
+        nvrtc.version()
+    except RuntimeError as error:
+        pytest.skip(f"no NVRTC: {error}")
+
+
+def odd_gpt2(device):
+    lg.manual_seed(0)
+    dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.1)
+    config = GPT2Config(vocab_size=331, n_positions=70, n_embd=72, n_layer=1, n_head=3, **dropout)
+    ids = np.random.default_rng(0).integers(0, 331, (3, 68))
+    return GPT2(config).to(device), lg.tensor(ids[:, :-1], device=device), lg.tensor(ids[:, 1:], device=device)
+
+
+def backward(model, inputs, targets, mixed):
+    with lg.autocast(inputs.device.type, lg.bfloat16, enabled=mixed):
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+    loss.backward()
+    lg.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    return loss.detach()
+
+
+@pytest.mark.parametrize(("capability", "mixed"), [(75, False), (90, True)])
+def test_the_kernels_of_a_gpt2_step_compile(compiler, monkeypatch, capability, mixed):
+    limits = driver.compiler_limits(capability, *CARDS[capability])
+    model, inputs, targets = odd_gpt2("numpy")
+    lg.realize(*model.parameters())
+    # The graph is built as for a card, and never run.
+    for name, value in {"fuses_attention": True, "attention_width": 64, "narrow_attention": mixed}.items():
+        monkeypatch.setattr(inputs.device._backend, name, value)
+    monkeypatch.setattr("lazygrad.frontend.engine.realize_cells", lambda cells: None)
+    loss = backward(model, inputs, targets, mixed)
+    lg.optim.AdamW(model.parameters()).step()
+    program, _ = linearize(pending(tensor._node() for tensor in (loss, *model.parameters())))
+    sources = {print_kernel(launch.kernel): launch.kernel.name for launch in schedule(program, limits).launches}
+    products = [source for source, name in sources.items() if name.startswith(("matmul", "attention"))]
+    assert len(products) > 12 and all(("multiply_bf16" in source) == mixed for source in products)
+    for source, name in sources.items():
+        assert nvrtc.compile_source(name, source, capability).startswith(b"\x7fELF")
+
+
+def test_a_compile_error_names_the_kernel_and_the_fault(compiler):
+    with pytest.raises(RuntimeError, match=r"(?s)kernel broken.*nonsense"):
+        nvrtc.compile_source("broken", "nonsense", 90)
+
+
+def test_binaries_are_cached_and_a_damaged_one_is_replaced(compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("LAZYGRAD_CACHE", str(tmp_path))
+    compiled, compile_source = [], nvrtc.compile_source
+    monkeypatch.setattr(nvrtc, "compile_source", lambda *args: compiled.append(args) or compile_source(*args))
+    first = nvrtc.binary("empty", EMPTY_KERNEL, 90)
+    assert nvrtc.binary("empty", EMPTY_KERNEL, 90) == first and len(compiled) == 1
+    (path,) = tmp_path.glob("cuda/*")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert nvrtc.binary("empty", EMPTY_KERNEL, 90) == first and len(compiled) == 2
+    assert nvrtc.binary("empty", EMPTY_KERNEL, 80) != first
+
+
+@pytest.mark.parametrize("extra", [False, True])
+def test_what_is_missing_is_named_and_nothing_falls_back(extra):
+    if extra and not importlib.util.find_spec("cuda"):
+        pytest.skip("no NVRTC: the cuda extra is not installed")
+    hide = "" if extra else "import sys; sys.modules['cuda'] = None; "
+    script = hide + "import lazygrad as lg; assert not lg.cuda.is_available(); print(lg.ones(1))"
+    environment = os.environ | {"BACKEND": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    reasons = ("no NVIDIA driver", "finds no GPU", "13.0 is needed") if extra else ('pip install ".[cuda]"',)
+    last = result.stderr.splitlines()[-1]
+    assert not result.stdout and "BACKEND=cuda" in last and any(reason in last for reason in reasons)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_gpt2_steps_of_odd_sizes(card, mixed):
+    """This is the test to run under compute-sanitizer."""
+
+    def losses(device):
+        model, inputs, targets = odd_gpt2(device)
+        optimizer = lg.optim.AdamW(model.parameters(), lr=3e-3)
+
+        @lg.jit
+        def step():
+            optimizer.zero_grad()
+            loss = backward(model, inputs, targets, mixed)
+            optimizer.step()
+            return loss
+
+        return [step().item() for _ in range(6)]
+
+    ours, expected = losses("cuda"), losses("numpy")
+    assert expected[-1] < expected[0] - 0.3
+    np.testing.assert_allclose(ours, expected, atol=5e-3 if mixed else 1e-4, rtol=0)
+
+
+def test_the_device_is_listed_with_its_versions(card):
+    (info,) = [info for info in lg.devices() if info.device == "cuda:0"]
+    assert lg.cuda.is_available() and info.api == "CUDA" and "driver 1" in info.version and "NVRTC 13" in info.version
+    with pytest.raises(RuntimeError, match="there is no cuda:99"):
+        lg.ones(1, device="cuda:99")
+
+
+def test_a_graph_sees_new_scalars_and_new_data(card):
+    for turn in range(5):
+        x = lg.tensor(np.full((8, 8), turn, np.float32), device="cuda")
+        assert ((x + turn).cumsum(0).sort(0).values.sum() * 2).item() == 2 * 8 * 36 * 2 * turn
+
+
+def test_running_out_of_memory_changes_nothing(card):
+    x = lg.arange(4.0, device="cuda").realize()
+    count = card.info.limits["memory-bytes"] // (4 << 30) + 2
+    with pytest.raises(OutOfMemoryError, match="out of memory"):
+        lg.realize(*[(x[0] + i).expand(1 << 30).clone() for i in range(count)])
+    card.release_memory()
+    assert (x * 2).tolist() == [0, 2, 4, 6]
+
+
+def test_a_bad_index_raises_once(card):
+    x = lg.arange(4.0, device="cuda")
+    with pytest.raises(IndexError, match="index 7"):
+        x[lg.tensor([1, 6], device="cuda") + 1].tolist()
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_threads_share_the_device(card):
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda n: (lg.ones(64, device="cuda") * n).sum().item(), range(16))) == [
+            64 * n for n in range(16)
+        ]
+
+
+def test_profile_times_each_kernel(card):
+    x = lg.ones(256, 256, device="cuda").realize()
+    with lg.profile("cuda") as profile:
+        (x @ x).realize()
+    assert profile.kernels[0].name == "matmul_256x256x256" and 0 < profile.seconds < 1
+
+
+def test_mounting_200_times_leaves_the_memory_where_it_began(card):
+    model, x = lg.nn.Sequential(lg.nn.Linear(64, 16384), lg.nn.Linear(16384, 2)), np.ones((1, 64), np.float32)
+
+    def cycle():
+        with lg.mount(model, "cuda") as session:
+            for _ in range(3):
+                session.forward(x)
+            held = card.pool._total
+        return held - card.pool._total
+
+    cycle()  # the kernels stay loaded
+    free, live = card.free_bytes(), lg.stats("cuda").bytes_live
+    assert all(cycle() >= 64 * 16384 * 4 for _ in range(200))
+    assert lg.stats("cuda").bytes_live == live
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # the driver's figure counts other processes too
+        assert card.free_bytes() == free
