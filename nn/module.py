@@ -1,20 +1,20 @@
 """`Module`: a tree of layers that knows its parameters and buffers.
 
-Parameters, buffers and submodules are ordinary attributes, so reading one costs nothing extra. Three dicts list
-them in the order they were first assigned.
+Parameters, buffers and submodules live in three dicts, in the order they were first assigned, and nowhere else.
+The dicts have PyTorch's names, since scripts replace a layer by writing to `_modules`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
 from lazygrad.nn._handles import HookHandle
 from lazygrad.nn.parameter import Parameter, clear_gradients
 
-_REGISTRIES = ("_parameters", "_buffers", "_modules")
+_REGISTRIES = ("_parameters", "_modules", "_buffers")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -63,9 +63,15 @@ class Module:
 
     # Registering
 
-    if TYPE_CHECKING:
+    def __getattr__(self, name: str) -> Any:
+        attributes = self.__dict__
+        for registry in _REGISTRIES:
+            if name in attributes.get(registry, ()):
+                return attributes[registry][name]
+        return super().__getattribute__(name)  # raises, with the real cause if a property failed
 
-        def __getattr__(self, name: str) -> Any: ...
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for each in _REGISTRIES for name in vars(self).get(each, ()))]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Parameter):
@@ -83,21 +89,25 @@ class Module:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        super().__delattr__(name)
         for registry in _REGISTRIES:
-            vars(self)[registry].pop(name, None)
+            if name in vars(self)[registry]:
+                del vars(self)[registry][name]
+                break
+        else:
+            super().__delattr__(name)
         hooks.note_rebind()
 
     def _register(self, registry: str, name: str, value: Tensor | Module | None) -> None:
         members = vars(self)
         if registry not in members:
             raise AttributeError(f"cannot assign {name!r} before {type(self).__name__} has called Module.__init__()")
-        if members.get(name, value) is not value:
+        if hasattr(type(self), name):  # it would hide the member
+            raise KeyError(f"attribute {name!r} already exists in the class {type(self).__name__}")
+        if getattr(self, name, value) is not value:
             hooks.note_rebind()
-        for other in _REGISTRIES:
-            if other != registry:
-                members[other].pop(name, None)
-        members[registry][name] = members[name] = value
+        for place in (members, *(members[other] for other in _REGISTRIES if other != registry)):
+            place.pop(name, None)
+        members[registry][name] = value
 
     def _check_name(self, registry: str, name: str) -> None:
         if not isinstance(name, str):
@@ -310,6 +320,7 @@ class Module:
         dtype: lg.dtype | None = kwargs.pop("dtype", None)
         device = kwargs.pop("device", None)
         kwargs.pop("non_blocking", None)
+        kwargs.pop("memory_format", None)
         if kwargs:
             raise TypeError(f"to: unexpected argument {next(iter(kwargs))!r}")
         for arg in args:

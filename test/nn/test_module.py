@@ -163,3 +163,31 @@ def test_init_has_pytorchs_spread(torch, name):
     ours, theirs = (getattr(lib.nn.init, name)(lib.nn.Parameter(lib.empty(60, 20, 9))) for lib in (lg, torch))
     assert ours.numpy().std() == pytest.approx(theirs.std().item(), rel=0.03)
     assert ours.is_leaf
+
+
+def test_writing_to_the_registries_replaces_members():
+    net = nn.ModuleDict({"layer": nn.ReLU()})
+    net._modules["layer"] = nn.Linear(1, 1, bias=False)
+    net.layer._parameters["weight"] = nn.Parameter(lg.tensor([[3.0]]))
+    assert net.layer(lg.tensor([-2.0])).item() == -6
+    assert "layer" in dir(net)
+
+
+def test_a_member_cannot_hide_behind_a_class_attribute():
+    with pytest.raises(KeyError, match="already exists"):
+        nn.Module().train = nn.ReLU()
+
+
+def test_a_failing_property_shows_its_own_error():
+    class Net(nn.Module):
+        @property
+        def width(self):
+            return self.misspelt
+
+    with pytest.raises(AttributeError, match="misspelt"):
+        _ = Net().width
+
+
+def test_to_accepts_a_memory_format():
+    net = nn.Linear(1, 1)
+    assert net.to(memory_format=lg.channels_last) is net
