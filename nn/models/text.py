@@ -42,7 +42,7 @@ def read_text(path: str | os.PathLike[str]) -> Iterator[str]:
         try:
             while piece := file.read(PIECE):
                 if "\0" in piece:
-                    raise ValueError(unknown)
+                    raise ValueError(f"{unknown}, with no NUL characters")
                 yield piece
         except UnicodeError:
             raise ValueError(unknown) from None

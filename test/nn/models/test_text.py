@@ -97,6 +97,12 @@ def test_an_unknown_encoding_is_refused(tmp_path, content):
         list(read_text(tmp_path / "text"))
 
 
+def test_a_nul_in_text_is_named(tmp_path):
+    (tmp_path / "text").write_text("a" * 100 + "\0")
+    with pytest.raises(ValueError, match="NUL"):
+        list(read_text(tmp_path / "text"))
+
+
 @pytest.mark.parametrize("piece", [1, 7, 50])
 def test_reading_in_pieces_changes_no_token(gpt2_tokenizer, tmp_path, monkeypatch, piece):
     monkeypatch.setattr(text, "PIECE", piece)
