@@ -74,6 +74,11 @@ def eye_(tensor: Tensor) -> Tensor:
         return tensor.copy_(lg.eye(tensor.shape[0], tensor.shape[1], device=tensor.device))
 
 
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
+    """Private in PyTorch too, but every layer that was copied from its `Linear` calls it."""
+    return _fan(tensor, "fan_in"), _fan(tensor, "fan_out")
+
+
 def _fan(tensor: Tensor, mode: str) -> int:
     if tensor.ndim < 2:
         raise ValueError(f"fan in and fan out need at least 2 dimensions, not shape {tuple(tensor.shape)}")
@@ -149,3 +154,7 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: lg.Generator | Non
     q = q * np.where(np.diag(r) < 0, -gain, gain)  # without this, QR favours some signs
     with lg.no_grad():
         return tensor.copy_(lg.tensor(q if rows >= columns else q.T, device=tensor.device).view(tensor.shape))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -93,8 +93,12 @@ def same_device(name: str, first: Tensor, *others: Tensor | None) -> Device:
 
 
 def same_dtype(name: str, first: Tensor, *others: Tensor | None) -> None:
+    need_tensor(name, first)
     for other in others:
-        if other is not None and other._dtype is not first._dtype:
+        if other is None:
+            continue
+        need_tensor(name, other)
+        if other._dtype is not first._dtype:
             raise RuntimeError(f"{name}: the dtypes {first._dtype.name} and {other._dtype.name} differ: use to()")
 
 

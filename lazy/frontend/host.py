@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazygrad.frontend.arguments import axis_of, dtype_of, need_tensor
+from lazygrad.frontend.legacy import TensorType
 from lazygrad.frontend.promotion import cast
 from lazygrad.frontend.tensor import Size, Tensor, record, wrap
 from lazygrad.ops import dtypes
@@ -124,6 +125,8 @@ def size(self: Tensor, dim: None = None) -> Size: ...
 def size(self: Tensor, dim: int) -> int: ...
 def size(self: Tensor, dim: int | None = None) -> Size | int:
     """The shape, or the size of one dimension."""
+    if dim is not None and not self._shape:
+        raise IndexError(f"size: a 0-d tensor has no dimension {dim}")
     return Size(self._shape) if dim is None else self._shape[axis_of("size", dim, len(self._shape))]
 
 
@@ -207,9 +210,11 @@ def pin_memory(self: Tensor) -> Tensor:
     return self
 
 
-def type_(self: Tensor, dtype: DType, non_blocking: bool = False) -> Tensor:
-    """The tensor in `dtype`."""
-    return to(self, dtype=dtype)
+def type_(self: Tensor, dtype: DType | TensorType | None = None, non_blocking: bool = False) -> Tensor:
+    """The tensor in `dtype`, which may also be a type such as `LongTensor`."""
+    if dtype is None:
+        raise TypeError("type: needs a dtype to cast to; to learn a tensor's own, read its dtype attribute")
+    return to(self, dtype=dtype._dtype if isinstance(dtype, TensorType) else dtype)
 
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:

@@ -146,7 +146,7 @@ def where(condition: Tensor, input: Operand | None = None, other: Operand | None
     """`input` where `condition` holds and `other` elsewhere. With the condition alone, the indices where it holds."""
     need_tensor("where", condition)
     if input is None and other is None:
-        return condition.nonzero().unbind(1)
+        return condition.nonzero(as_tuple=True)
     if condition._dtype is not dtypes.bool_ and condition._dtype is not dtypes.uint8:
         raise RuntimeError(f"where: the condition must be a bool tensor, not {condition._dtype.name}")
     (test, a, b), device = together("where", condition, input, other)

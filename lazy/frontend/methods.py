@@ -13,6 +13,7 @@ from lazygrad.frontend import (
     arithmetic,
     autograd,
     creation,
+    derived,
     gathering,
     host,
     indexing,
@@ -25,6 +26,7 @@ from lazygrad.frontend import (
     random,
     reductions,
     shaping,
+    statistics,
     unary,
 )
 from lazygrad.frontend.mutation import in_place, reshaping_in_place
@@ -64,6 +66,9 @@ class Methods:
     sub = arithmetic.sub
     true_divide = arithmetic.true_divide
     clip = arithmetic.clamp
+    divide = arithmetic.div
+    multiply = arithmetic.mul
+    subtract = arithmetic.sub
 
     abs = unary.abs
     acos = unary.acos
@@ -160,6 +165,7 @@ class Methods:
     expand_as = shaping.expand_as
     flatten = shaping.flatten
     is_contiguous = shaping.is_contiguous
+    moveaxis = shaping.movedim
     movedim = shaping.movedim
     narrow = shaping.narrow
     permute = shaping.permute
@@ -205,6 +211,21 @@ class Methods:
     take_along_dim = gathering.take_along_dim
 
     index_put = indexing.index_put
+
+    argwhere = derived.argwhere
+    atanh = derived.atanh
+    fill_diagonal_ = derived.fill_diagonal_
+    logaddexp = derived.logaddexp
+    logit = derived.logit
+    nanmean = derived.nanmean
+    nansum = derived.nansum
+    ravel = derived.ravel
+    tensor_split = derived.tensor_split
+
+    bincount = statistics.bincount
+    median = statistics.median
+    quantile = statistics.quantile
+    unique = statistics.unique
 
     addmm = products.addmm
     baddbmm = products.baddbmm
@@ -353,7 +374,7 @@ class Methods:
 
     __add__ = _operator(arithmetic.add)
     __radd__ = _reflected(arithmetic.add)
-    __iadd__ = _operator(add_)
+    __iadd__ = _operator(lambda self, other: mutation.settle_total(self.add_(other)))
     __sub__ = _operator(arithmetic.sub)
     __rsub__ = _reflected(arithmetic.sub)
     __isub__ = _operator(sub_)

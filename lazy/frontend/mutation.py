@@ -12,7 +12,11 @@ from lazygrad.frontend.tape import Leaf, mode
 from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
 from lazygrad.frontend.views import View, put_through, zeros
 from lazygrad.graph import build
-from lazygrad.runtime.cell import Cell
+from lazygrad.graph.node import unshaped
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.cell import Cell, realize_cells, watching
+
+MAX_UNREAD_TERMS = 16
 
 
 def assign(target: Tensor, value: Tensor, *, replaces: bool = False) -> Tensor:
@@ -82,6 +86,21 @@ def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatena
     write.__name__ = write.__qualname__ = name
     write.__doc__ = f"`{op.__name__}`, in place."
     return write
+
+
+def settle_total(total: Tensor) -> Tensor:
+    """Compute a running total that has many unread terms, since each may hold a whole batch and a forward pass."""
+    cell = total._cell
+    if cell.node.size != 1 or total._step is not None or watching.watcher is not None:
+        return total
+    node, terms = unshaped(cell.node), 0
+    while node.op in (Op.ADD, Op.CAST) and terms < MAX_UNREAD_TERMS:
+        terms += node.op is Op.ADD
+        node = unshaped(node.srcs[0])
+    del node  # a plan would take this reference for a reader
+    if terms == MAX_UNREAD_TERMS:
+        realize_cells([cell])
+    return total
 
 
 def reshaping_in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatenate[Tensor, P], Tensor]:

@@ -310,6 +310,8 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
 
 def random_(self: Tensor, low: int = 0, /, to: int | None = None, *, generator: Generator | None = None) -> Tensor:
     """Fill with uniform integers in [low, to). `random_(to)` starts at 0."""
+    if to is None and not low:
+        raise TypeError("random_: needs the end of the range, as in random_(to)")
     return assign(self, randint(low, to, self._shape, generator=generator, dtype=self._dtype, device=self.device))
 
 

@@ -31,6 +31,8 @@ def _strides(tensor: Tensor) -> Strides | None:
 
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """The steps between elements that this view would have in PyTorch, over row-major storage."""
+    if dim is not None and not self._shape:
+        raise IndexError(f"stride: a 0-d tensor has no dimension {dim}")
     strides = _strides(self) or row_major(self._shape)
     return strides if dim is None else strides[axis_of("stride", dim, len(strides))]
 
@@ -85,11 +87,13 @@ def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
 
 def view_as(self: Tensor, other: Tensor) -> Tensor:
     """`view` with the shape of `other`."""
+    need_tensor("view_as", other)
     return view(self, other._shape)
 
 
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
     """`reshape` with the shape of `other`."""
+    need_tensor("reshape_as", other)
     return reshape(self, other._shape)
 
 
@@ -177,6 +181,7 @@ def expand(self: Tensor, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
 
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
     """`expand` with the shape of `other`."""
+    need_tensor("expand_as", other)
     return expand(self, other._shape)
 
 

@@ -41,6 +41,9 @@ class Size(tuple[int, ...]):
             item = tuple.__getitem__(self, index)
             return Size(item) if type(item) is tuple else item
 
+        def __add__(self, other):
+            return Size(tuple.__add__(self, other)) if isinstance(other, tuple) else NotImplemented
+
     def __repr__(self) -> str:
         return f"lazygrad.Size({list(self)})"
 
@@ -82,7 +85,7 @@ class Tensor(Methods):
     ) -> None:
         from lazygrad.frontend.creation import tensor
 
-        if _sizes:
+        if _sizes or isinstance(data, Size):
             raise TypeError("Tensor takes data, not sizes: for a tensor of a given shape use empty(*sizes)")
         self._grad = self._step = self._base = self._seen = None
         self._share(tensor(data, dtype=dtype, device=device))

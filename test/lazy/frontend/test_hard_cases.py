@@ -283,3 +283,12 @@ def test_a_row_as_long_as_a_vocabulary():
     np.testing.assert_array_equal(lg.tensor(x).argsort().numpy(), np.argsort(x, kind="stable"))
     np.testing.assert_array_equal(lg.tensor(x).topk(40).values.numpy(), np.sort(x)[::-1][:40])
     close(lg.tensor(x).cumsum(0), np.cumsum(x, dtype=np.float64), 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_an_unread_running_total_does_not_hold_every_batch(shape):
+    batch, total, before, most = np.ones((256, 256), np.float32), lg.zeros(shape), lg.stats().bytes_live, 0
+    for _ in range(100):
+        total += lg.tensor(batch).mean()
+        most = max(most, lg.stats().bytes_live - before)
+    assert total.item() == 100 and most < 20 * batch.nbytes

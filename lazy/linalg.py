@@ -1,0 +1,42 @@
+"""The norms of `torch.linalg`. There are no matrix factorizations."""
+
+from __future__ import annotations
+
+from lazygrad.frontend.arguments import Dims, axes_of, need_tensor
+from lazygrad.frontend.tensor import Tensor
+from lazygrad.ops.dtypes import DType
+
+__all__ = ["norm", "vector_norm"]
+
+_ON_THE_HOST = "there are no matrix factorizations: use numpy.linalg on the host"
+
+
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The `ord`-norm of the elements along `dim`, or of all."""
+    need_tensor("vector_norm", x)
+    return x.norm(ord, dim, keepdim, dtype=dtype)
+
+
+def norm(
+    input: Tensor,
+    ord: float | str | None = None,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    """A vector norm along one dimension, or the Frobenius norm over two. With no `ord` or `dim`, that of everything."""
+    need_tensor("norm", input)
+    if ord not in (None, "fro") and len(axes_of("norm", dim, input.ndim)) != 1:
+        raise RuntimeError(f"norm: the only matrix norm is 'fro', not {ord!r}: use vector_norm, or numpy.linalg.norm")
+    return input.norm(ord, dim, keepdim, dtype=dtype)
+
+
+def __getattr__(name: str) -> object:
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {_ON_THE_HOST}")
+
+
+def __dir__() -> list[str]:
+    return __all__
