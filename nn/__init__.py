@@ -179,3 +179,7 @@ def __getattr__(name: str) -> ModuleType:
     raise AttributeError(
         f"module {__name__!r} has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
     )
+
+
+def __dir__() -> list[str]:
+    return __all__

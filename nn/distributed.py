@@ -47,7 +47,8 @@ class World:
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
-            raise RuntimeError(f"running under MPI needs mpi4py: pip install 'lazygrad[mpi]' ({error})") from None
+            advice = 'run pip install ".[mpi]" in a clone of lazygrad'
+            raise RuntimeError(f"running under MPI needs mpi4py: {advice} ({error})") from None
         self._mpi, self._all = MPI, MPI.COMM_WORLD
         self.rank, self.size = self._all.Get_rank(), self._all.Get_size()
         if self.size < launched:
@@ -134,3 +135,7 @@ def _buckets(parameters: list[Tensor], bucket_bytes: int) -> Iterator[list[Tenso
             bucket, filled = [], 0
     if bucket:
         yield bucket
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -31,3 +31,7 @@ __all__ = [
     "default_collate",
     "random_split",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
