@@ -14,7 +14,7 @@ def test_one_rank_needs_no_mpi_and_several_say_how_to_get_it(monkeypatch):
     with World() as world:
         assert (world.rank, world.size, world.device, world.sum([1, 2])) == (0, 1, "numpy", [1, 2])
     monkeypatch.setenv("PMI_SIZE", "2")
-    with pytest.raises(RuntimeError, match=r"lazygrad\[mpi\]"):
+    with pytest.raises(RuntimeError, match=r"\.\[mpi\]"):
         World()
 
 
