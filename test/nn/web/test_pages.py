@@ -33,7 +33,7 @@ def generate(page, prompt, **settings):
 
 def test_the_text_page_writes_what_python_does(page, tmp_path):
     tokenizer = Tokenizer.from_characters(MARKUP + "bc\n")
-    model = small_gpt2(n_positions=24, n_layer=1, vocab_size=len(tokenizer) + 3, tokenizer_size=len(tokenizer))
+    model = small_gpt2(n_positions=24, n_layer=2, vocab_size=len(tokenizer) + 3, tokenizer_size=len(tokenizer))
     folder = tmp_path / "<b>model"
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
