@@ -9,7 +9,7 @@ from typing import Any
 from lazygrad.kernels.limits import Limits
 
 INSTALL = 'pip install ".[cuda]" in a clone of lazygrad'
-OLDEST_DRIVER, OLDEST_CAPABILITY, TENSOR_CORES = 13_000, 75, 80
+OLDEST_DRIVER, OLDEST_CAPABILITY, TENSOR_CORES, HOPPER = 13_000, 75, 80, 90
 _OUT_OF_MEMORY, _NO_DEVICE = 2, 100
 _NO_CARD = "the NVIDIA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use BACKEND=wgpu"
 
@@ -77,6 +77,7 @@ def compiler_limits(capability: int, units: int, shared_bytes: int) -> Limits:
         subgroup=32,
         units=units,
         matrix_bytes=shared_bytes if capability >= TENSOR_CORES else 0,
+        matrix_threads=128 if capability == HOPPER else 32,
     )
 
 

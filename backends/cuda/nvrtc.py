@@ -11,7 +11,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from lazygrad.backends.cuda.driver import INSTALL, bindings
+from lazygrad.backends.cuda.driver import HOPPER, INSTALL, bindings
 from lazygrad.backends.cuda.printer import HEADER
 from lazygrad.runtime.tuning import cache_folder
 
@@ -45,7 +45,8 @@ def _prelude() -> bytes:
 
 def compile_source(name: str, source: str, capability: int) -> bytes:
     nvrtc = bindings("nvrtc")
-    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture=sm_{capability}")]
+    target = f"sm_{capability}{'a' * (capability == HOPPER)}"  # with the instructions that only Hopper has
+    options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={target}")]
     program = _call(nvrtc.nvrtcCreateProgram, source.encode(), b"kernel.cu", 1, [_prelude()], [HEADER.encode()])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

@@ -163,3 +163,20 @@ LOAD_TILES(load_transposed, ".trans")
 MULTIPLY_TILES(f16)
 MULTIPLY_TILES(bf16)
 #endif
+
+#if __CUDA_ARCH__ == 900
+inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Describes 16 terms of a swizzled sheet, whose panels are 8,192 bytes apart and groups of eight lines 1,024.
+template <bool along_k> unsigned long long sheet(const u32* array, u32 vector, u32 term) {
+  u32 start = ((u32)__cvta_generic_to_shared(array) >> 4 & 0x3fff) + vector + (along_k ? term / 8 : term * 8);
+  return 1ull << 62 | 64ull << 32 | (start + ((along_k ? 1 : 512) << 16));
+}
+
+inline void open_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+inline void close_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int pending> void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(pending) : "memory");
+}
+#endif

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazygrad.kernels.index import round_up
-from lazygrad.kernels.ir import Array, Do, Kernel, Statement, Value, type_of, walk
+from lazygrad.kernels.ir import Array, Do, Kernel, SheetProduct, Statement, Value, type_of, walk
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 
 ENTRY, HEADER = "run", "prelude.cuh"
 STATIC_BYTES = 48 << 10  # more shared memory than this must be asked for at the launch
+PAIRED_BYTES = 112 << 10  # two workgroups with more than this never share a multiprocessor
 
 _NARROW = {dtypes.bool_: "flag", dtypes.uint8: "u8", dtypes.int8: "i8", dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 _SIGNS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
@@ -54,7 +55,8 @@ _TYPED_FORMS |= {
     (Op.MAX, "bool"): "{0} | {1}",
     (Op.MIN, "bool"): "{0} & {1}",
 }
-_PLAIN = {Do.BARRIER: "__syncthreads()", Do.BREAK: "break", Do.RETURN: "return", Do.GROUP_COPIES: "group_copies()"}
+_PLAIN = {Do.BARRIER: "__syncthreads()", Do.BREAK: "break", Do.RETURN: "return"}
+_PLAIN |= {Do.GROUP_COPIES: "group_copies()", Do.PUBLISH: "publish()"}
 
 
 def _text(value: Value) -> str:
@@ -138,15 +140,36 @@ def _action(statement: Statement, args: list[str]) -> str:
         return f"{args[0]} = {args[1]}"
     if op is Do.START_COPY:
         return f"start_copy({detail[0].name}, {args[0]}, {detail[1].name}, {args[1]}, {args[2]})"
-    if op is Do.AWAIT_COPIES:
-        return f"await_copies<{detail}>()"
+    if op in (Do.AWAIT_COPIES, Do.AWAIT_PRODUCTS):
+        return f"{op.name.lower()}<{detail}>()"
     assert isinstance(op, Do)
     return _PLAIN[op]
 
 
+def _sheet_product(product: SheetProduct, places: list[str], sums: list[str]) -> list[str]:
+    """The instruction names each register of the sums, so no function of the prelude could serve every width."""
+    type, count = _NARROW[product.dtype], len(sums)
+    transposes = ", ".join(str(int(not along_k)) for along_k in product.along_k)
+    sheets = [
+        f'"l"(sheet<{str(along_k).lower()}>({product.array.name}, {place}, term))'
+        for along_k, place in zip(product.along_k, places, strict=True)
+    ]
+    return [
+        "open_product();",
+        "#pragma unroll",
+        "for (u32 term = 0; term < 64; term += 16) {",
+        f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{type}.{type} "',
+        f'    "{{{", ".join(f"%{i}" for i in range(count))}}}, %{count}, %{count + 1}, 1, 1, 1, {transposes};"',
+        "    : " + ", ".join(f'"+f"({register})' for register in sums),
+        f'    : {", ".join(sheets)} : "memory");',
+        "}",
+        "close_product();",
+    ]
+
+
 def _block(body: Sequence[Statement], indent: str, lines: list[str]) -> None:
     for statement in body:
-        op, result, values, _, inner = statement
+        op, result, values, detail, inner = statement
         args = [_text(value) for value in values]
         if op in (Do.IF, Do.LOOP):
             if result is None:
@@ -157,6 +180,8 @@ def _block(body: Sequence[Statement], indent: str, lines: list[str]) -> None:
                 lines.append(f"{indent}for (u32 {step} = {args[0]}; {step} < {args[1]}; {step}++) {{")
             _block(inner, indent + "  ", lines)
             lines.append(f"{indent}}}")
+        elif op is Do.START_PRODUCT:
+            lines += [indent + line for line in _sheet_product(detail, args[:2], args[2:])]
         elif result is None:
             lines.append(f"{indent}{_action(statement, args)};")
         else:
@@ -181,14 +206,15 @@ def print_kernel(kernel: Kernel) -> str:
     ]
     arguments += ["const u32* __restrict__ parameters"] * bool(kernel.scalars)
     # Left alone, the compiler gives a product's thread so many registers that one workgroup fills a whole unit.
-    bounds = f"{kernel.threads}, 2" if kernel.flops and kernel.threads == 256 else str(kernel.threads)
+    in_pairs = kernel.flops and kernel.threads == 256 and dynamic_bytes(kernel) <= PAIRED_BYTES
+    bounds = f"{kernel.threads}, 2" if in_pairs else str(kernel.threads)
     lines = [
         f'#include "{HEADER}"\n',
         f'extern "C" __global__ void __launch_bounds__({bounds}) {ENTRY}({", ".join(arguments)}) {{',
         "  const u32 group = blockIdx.x, thread = threadIdx.x;",
     ]
     if dynamic_bytes(kernel):
-        lines.append(f"  extern __shared__ Vec<u32> memory[];  // {dynamic_bytes(kernel)} bytes")
+        lines.append(f"  extern __shared__ __align__(1024) Vec<u32> memory[];  // {dynamic_bytes(kernel)} bytes")
         start = 0
         for array in kernel.shared:
             lines.append(f"  {_element(array)}* {array.name} = ({_element(array)}*)(memory + {start});")

@@ -105,7 +105,7 @@ def generate(call: Call, limits: Limits) -> Kernel:
     outputs = {member.node: arrays.get(member.node) or arrays[call.reuse[member.node]] for member in group.outputs}
     scalars = {node: i for i, node in enumerate(call.scalars)}
     writer = Writer(code, group, inputs, outputs, scalars, call.guarded)
-    if group.tile and group.tile.tensor_cores:
+    if group.tile and group.tile.matrix_threads:
         write_matrix_contraction(writer)
     elif group.skeleton == "attention" and suits_tensor_cores(group.members[0].node, limits):
         write_attention(writer, MatrixBlock)

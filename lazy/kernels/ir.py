@@ -97,6 +97,17 @@ class Do(Enum):
     LOAD_TILES = auto()  # four 8 x 8 tiles, of which each thread names one row; `detail` is (array, transposed)
     MULTIPLY_TILES = auto()  # (a, b0, b1, c): c + a @ b for 16 x 16 by 16 x 8 of the dtype in `detail`
 
+    # Only where `Limits.matrix_threads` is 128. That many threads multiply 64 rows straight from shared memory.
+    PUBLISH = auto()  # what this thread has put in shared memory may, after a barrier, be multiplied there
+    START_PRODUCT = auto()  # (a, b, *sums): add 64 terms to the registers `sums`; `detail` is a SheetProduct
+    AWAIT_PRODUCTS = auto()  # all but the newest `detail`
+
+
+class SheetProduct(NamedTuple):
+    array: Array
+    dtype: DType
+    along_k: tuple[bool, ...]  # for each operand: whether its lines run along the sum
+
 
 class Statement(NamedTuple):
     op: Op | Do

@@ -21,6 +21,7 @@ class Limits:
     units: int = 128  # a guess at how many large workgroups run at once
     unroll: bool = True  # false where compiling long code costs more than running loops
     matrix_bytes: int = 0  # shared memory for a kernel that uses tensor cores, or 0 where there are none
+    matrix_threads: int = 32  # the most threads that can multiply one tile together: 32, or 128
 
     def windows(self, nbytes: int) -> int:
         return max(1, ceil_div(nbytes, self.binding_bytes))

@@ -108,6 +108,15 @@ class Sheet:
         return [(tiles.at(0), tiles.at(1)), (tiles.at(2), tiles.at(3))]
 
 
+class SwizzledSheet(Sheet):
+    """The layout from which 128 threads multiply: panels 64 elements wide, with each line's chunks permuted."""
+
+    def _place(self, line: Expr, chunk: Expr) -> Expr:
+        code = self.code
+        permuted = code.variable(code.op(Op.XOR, code.index(chunk % 8), code.index(line % 8), name="i"), 8)
+        return self.start + (chunk // 8 * self.lines + line) * 8 + permuted
+
+
 def packed(code: Code, values: list[Value], dtype: DType) -> Value:
     """Eight numbers, rounded to `dtype`, as a vector of words."""
     return code.vector([code.op(Do.PACK, *values[i : i + 2], type="u32", detail=dtype) for i in range(0, CHUNK, 2)])

@@ -2,17 +2,20 @@
 
 Slabs of both operands take turns in a ring in shared memory, several steps ahead of the one being multiplied. The
 finished tile passes through the same memory, so that the epilogue can walk it in the order of the output.
+There are two main loops: one for any tensor core, and a faster one for those that read shared memory themselves.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
 
 from lazygrad.kernels.contraction import Corner, operand_index, problem_of
 from lazygrad.kernels.group import part_length
 from lazygrad.kernels.index import Expr, Index, ceil_div
-from lazygrad.kernels.ir import TRUE, Array, Do, Value
-from lazygrad.kernels.matrix import CHUNK, SUBGROUP, Sheet, Sums, sheet_vectors
+from lazygrad.kernels.ir import TRUE, Array, Do, SheetProduct, Value
+from lazygrad.kernels.matrix import CHUNK, SUBGROUP, Sheet, Sums, SwizzledSheet, sheet_vectors
 from lazygrad.kernels.stores import Writer
 from lazygrad.ops.primitives import Op
 
@@ -29,13 +32,14 @@ class _Ring:
             (extent, tile.depth) if along_k else (tile.depth, extent)
             for extent, along_k in zip((tile.m, tile.n), self.along_k, strict=True)
         ]
-        self.sizes = [sheet_vectors(*shape) for shape in self.shapes]
+        self.kind = Sheet if tile.matrix_threads == SUBGROUP else SwizzledSheet
+        self.sizes = [sheet_vectors(*shape) if self.kind is Sheet else prod(shape) // CHUNK for shape in self.shapes]
         words = max(4 * tile.buffers * sum(self.sizes), tile.m * (tile.n + CHUNK))
         self.array = self.code.share("ring", "u32", words)
 
     def sheet(self, side: int, step: Expr) -> Sheet:
         start = step % self.tile.buffers * sum(self.sizes) + side * self.sizes[0]
-        return Sheet(self.code, self.array, start, *self.shapes[side], self.dtype)
+        return self.kind(self.code, self.array, start, *self.shapes[side], self.dtype)
 
     def fill(self, side: int, step: Expr) -> None:
         """Past the last step it fills in zeros, which reads no memory and keeps the loop free of branches."""
@@ -57,6 +61,20 @@ class _Ring:
             sheet.fill(self.writer, node, along_k, start // CHUNK, length, TRUE if part == length else in_part)
         else:
             sheet.fill(self.writer, node, across_k, first // CHUNK, size)
+
+    @contextmanager
+    def steps(self, ahead: int) -> Iterator[Expr]:
+        """Loop over the sum, once this thread's share of each step has come. The body must fill step + `ahead`."""
+        code = self.code
+        with code.loop(ahead) as step:
+            self.fill(0, step)
+            self.fill(1, step)
+            code.do(Do.GROUP_COPIES)
+        with code.loop(ceil_div(part_length(self.corner.node), self.tile.depth)) as step:
+            code.do(Do.AWAIT_COPIES, detail=ahead - 1)
+            yield step
+            code.do(Do.GROUP_COPIES)
+        code.do(Do.AWAIT_COPIES, detail=0)
 
 
 def _finish(writer: Writer, corner: Corner, array: Array, sums: Sums, top: Expr, left: Expr) -> None:
@@ -80,6 +98,39 @@ def _finish(writer: Writer, corner: Corner, array: Array, sums: Sums, top: Expr,
         writer.finish(runs)
 
 
+def _multiply_in_subgroups(ring: _Ring, sums: Sums, top: Expr, left: Expr) -> None:
+    """Each subgroup takes its operands into registers, 16 terms at a time."""
+    code, tile = ring.code, ring.tile
+    ahead = tile.buffers - 1
+    with ring.steps(ahead) as step:
+        code.barrier()  # this step's slabs are whole, and nobody reads the last step's any more
+        a, b = ring.sheet(0, step), ring.sheet(1, step)
+        for turn, k in enumerate(map(Expr, range(0, tile.depth, 16))):
+            lefts = [a.left(top + i, k, ring.along_k[0]) for i in range(0, 8 * tile.rows, 16)]
+            rights = [run for j in range(0, 4 * tile.columns, 16) for run in b.right(left + j, k, ring.along_k[1])]
+            if turn < 2:
+                ring.fill(turn, step + ahead)
+            sums.add(lefts, rights)
+
+
+def _multiply_in_place(ring: _Ring, sums: Sums) -> None:
+    """Each 128 threads start a product of the slabs where they lie, and fetch more while it runs."""
+    code, tile = ring.code, ring.tile
+    running = int(tile.buffers > 3)  # with a buffer to spare, a product may still run when the next one starts
+    ahead = tile.buffers - 1 - running
+    registers = [total for j in range(0, tile.columns, 2) for row in sums.grid for total in row[j : j + 2]]
+    with ring.steps(ahead) as step:
+        code.do(Do.PUBLISH)
+        code.barrier()
+        a, b = ring.sheet(0, step).start + code.thread // 128 * (64 * 64 // CHUNK), ring.sheet(1, step).start
+        detail = SheetProduct(ring.array, ring.dtype, ring.along_k)
+        code.do(Do.START_PRODUCT, code.index(a), code.index(b), *registers, detail=detail)
+        ring.fill(0, step + ahead)
+        ring.fill(1, step + ahead)
+        code.do(Do.AWAIT_PRODUCTS, detail=running)
+    code.do(Do.AWAIT_PRODUCTS, detail=0)
+
+
 def write_matrix_contraction(writer: Writer) -> None:
     code, corner = writer.code, Corner(writer)
     tile, ring = corner.tile, _Ring(writer, corner)
@@ -87,23 +138,9 @@ def write_matrix_contraction(writer: Writer) -> None:
     subgroup, across = code.thread // SUBGROUP, tile.n // width
     top, left = subgroup // across * height, subgroup % across * width
     sums = Sums(code, height, width, ring.dtype)
-
-    ahead = tile.buffers - 1
-    with code.loop(ahead) as step:
-        ring.fill(0, step)
-        ring.fill(1, step)
-        code.do(Do.GROUP_COPIES)
-    with code.loop(ceil_div(part_length(corner.node), tile.depth)) as step:
-        code.do(Do.AWAIT_COPIES, detail=ahead - 1)
-        code.barrier()  # this step's slabs are whole, and nobody reads the last step's any more
-        a, b = ring.sheet(0, step), ring.sheet(1, step)
-        for turn, k in enumerate(range(0, tile.depth, 16)):
-            lefts = [a.left(top + i, Expr(k), ring.along_k[0]) for i in range(0, height, 16)]
-            rights = [run for j in range(0, width, 16) for run in b.right(left + j, Expr(k), ring.along_k[1])]
-            if turn < 2:
-                ring.fill(turn, step + ahead)
-            sums.add(lefts, rights)
-        code.do(Do.GROUP_COPIES)
-    code.do(Do.AWAIT_COPIES, detail=0)
+    if tile.matrix_threads == SUBGROUP:
+        _multiply_in_subgroups(ring, sums, top, left)
+    else:
+        _multiply_in_place(ring, sums)
     code.barrier()
     _finish(writer, corner, ring.array, sums, top, left)

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     buffers: int = 1  # with two, one is filled while the other is read, which saves a barrier
-    tensor_cores: bool = False
+    matrix_threads: int = 0  # on tensor cores: how many threads multiply together
 
     @property
     def threads(self) -> int:
@@ -30,8 +30,8 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        if self.tensor_cores:
-            slabs = (self.m + self.n) * (self.depth + 8) * self.buffers
+        if self.matrix_threads:
+            slabs = (self.m + self.n) * (self.depth + 8 * (self.matrix_threads == 32)) * self.buffers
             return max(2 * slabs, 4 * self.m * (self.n + 8))
         return 4 * self.buffers * self.depth * (self.m + self.n + 8)
 
@@ -58,11 +58,15 @@ TILES = {
     Tile(32, 32, 16, 4, 4): 0.55,
     Tile(16, 64, 16, 4, 4): 0.5,
     Tile(64, 16, 16, 4, 4): 0.5,
-    Tile(128, 128, 64, 8, 16, buffers=3, tensor_cores=True): 9.0,
-    Tile(128, 128, 32, 8, 16, buffers=4, tensor_cores=True): 8.0,
-    Tile(128, 64, 32, 8, 8, buffers=4, tensor_cores=True): 6.5,
-    Tile(64, 64, 32, 4, 8, buffers=4, tensor_cores=True): 4.5,
-    Tile(32, 64, 64, 4, 4, buffers=4, tensor_cores=True): 2.5,
+    Tile(256, 192, 64, 2, 48, buffers=4, matrix_threads=128): 15.0,
+    Tile(192, 192, 64, 2, 48, buffers=4, matrix_threads=128): 14.0,
+    Tile(128, 256, 64, 2, 64, buffers=4, matrix_threads=128): 14.0,
+    Tile(128, 128, 64, 2, 32, buffers=3, matrix_threads=128): 12.0,
+    Tile(128, 128, 64, 8, 16, buffers=3, matrix_threads=32): 7.5,
+    Tile(128, 128, 32, 8, 16, buffers=4, matrix_threads=32): 7.2,
+    Tile(128, 64, 32, 8, 8, buffers=4, matrix_threads=32): 5.0,
+    Tile(64, 64, 32, 4, 8, buffers=4, matrix_threads=32): 3.8,
+    Tile(32, 64, 64, 4, 4, buffers=4, matrix_threads=32): 2.2,
 }
 
 
@@ -76,10 +80,12 @@ def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     """Roughly the time that a tiling takes, in multiply-adds of one unit."""
     (tile, parts), (batch, m, n, k) = tiling, sizes
     groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
-    start_and_end = 128 if tile.tensor_cores else 32  # in terms of the sum
+    start_and_end = 128 if tile.matrix_threads else 32  # in terms of the sum
     each = tile.m * tile.n * (ceil_div(k, parts * tile.depth) * tile.depth + start_and_end) / TILES[tile]
     # The device ends part idle, and a unit needs several hundred threads to hide its waits.
     turns = max(groups / limits.units + 0.6 * (256 / tile.threads) ** 0.5, 256 / tile.threads)
+    if tile.matrix_threads == 128:  # one workgroup can keep a unit busy, so they go in whole waves
+        turns = ceil_div(groups, limits.units) + 0.25
     adding_up = 0 if parts == 1 else 60 * parts * batch * m * n / limits.units + 600_000
     return each * turns + adding_up
 
@@ -94,9 +100,9 @@ def candidates(problem: Problem, limits: Limits) -> list[Tiling]:
     # A short sum keeps its epilogue, unless a few rows meet a large matrix and could not fill the device otherwise.
     if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
         counts = [1]
-    tiles = [tile for tile in TILES if tile.tensor_cores == tensor_cores and tile.shared_bytes <= room]
+    tiles = [tile for tile in TILES if bool(tile.matrix_threads) == tensor_cores and tile.shared_bytes <= room]
     # A short sum keeps its epilogue, unless a few rows meet a large matrix and could not fill the device otherwise.
     if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
         counts = [1]
-    tiles = [tile for tile in tiles if tile.threads <= limits.threads]
+    tiles = [tile for tile in tiles if tile.threads <= limits.threads and tile.matrix_threads <= limits.matrix_threads]
     return sorted([Tiling(tile, n) for tile in tiles for n in counts], key=lambda tiling: _cost(tiling, sizes, limits))

@@ -12,7 +12,7 @@ import pytest
 import lazygrad as lg
 import lazygrad.nn.functional as F
 from lazygrad.backends.cuda import driver, nvrtc
-from lazygrad.backends.cuda.printer import print_kernel
+from lazygrad.backends.cuda.printer import dynamic_bytes, print_kernel
 from lazygrad.graph.program import linearize
 from lazygrad.nn.models import GPT2, GPT2Config
 from lazygrad.runtime.compute import pending
@@ -61,9 +61,21 @@ def test_the_kernels_of_a_gpt2_step_compile(compiler, monkeypatch, capability, m
     program, _ = linearize(pending(tensor._node() for tensor in (loss, *model.parameters())))
     sources = {print_kernel(launch.kernel): launch.kernel.name for launch in schedule(program, limits).launches}
     products = [source for source, name in sources.items() if name.startswith(("matmul", "attention"))]
-    assert len(products) > 12 and all(("multiply_bf16" in source) == mixed for source in products)
+    assert len(products) > 12 and all(("multiply_bf16" in source or "wgmma" in source) == mixed for source in products)
     for source, name in sources.items():
         assert nvrtc.compile_source(name, source, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_a_large_product_fits_the_card_and_compiles(compiler, capability):
+    limits = driver.compiler_limits(capability, *CARDS[capability])
+    a, b = (lg.empty(4096, size, dtype=lg.bfloat16).realize() for size in (4096, 1027))
+    program, _ = linearize(pending([(a @ b)._node()]))
+    padding, product = [launch.kernel for launch in schedule(program, limits).launches]
+    source = print_kernel(product)
+    assert padding.buffers[1].size == 4096 * 1032 and "load(" not in source.split("await_copies<0>")[0]
+    assert 0 < dynamic_bytes(product) <= limits.matrix_bytes and ("wgmma" in source) == (capability == 90)
+    assert nvrtc.compile_source(product.name, source, capability).startswith(b"\x7fELF")
 
 
 def test_a_compile_error_names_the_kernel_and_the_fault(compiler):
@@ -149,9 +161,8 @@ def test_a_bad_index_raises_once(card):
 
 def test_threads_share_the_device(card):
     with ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda n: (lg.ones(64, device="cuda") * n).sum().item(), range(16))) == [
-            64 * n for n in range(16)
-        ]
+        sums = threads.map(lambda n: (lg.ones(64, device="cuda") * n).sum().item(), range(16))
+        assert list(sums) == [64 * n for n in range(16)]
 
 
 def test_profile_times_each_kernel(card):

@@ -8,7 +8,7 @@ import lazygrad.nn.functional as F
 from lazygrad.kernels import tiles
 
 pytestmark = pytest.mark.usefixtures("card")
-MATRIX_TILES = [tile for tile in tiles.TILES if tile.tensor_cores]
+MATRIX_TILES = [tile for tile in tiles.TILES if tile.matrix_threads]
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,12 @@ def on_card(array, dtype=lg.bfloat16, transposed=False):
     return lg.tensor(array, dtype=dtype, device="cuda")
 
 
+def uses_tensor_cores(kernel):
+    return "multiply_" in kernel.source or "wgmma" in kernel.source
+
+
 def assert_exact(result, expected):
-    assert any("multiply_" in kernel.source for kernel in lg.explain(result).kernels), "no tensor cores were used"
+    assert any(uses_tensor_cores(kernel) for kernel in lg.explain(result).kernels), "no tensor cores were used"
     np.testing.assert_array_equal(result.numpy(), expected)
 
 
@@ -42,15 +46,16 @@ def test_product_in_each_layout(m, n, k, layout):
     assert_exact(x.float() @ y.float(), a @ b)
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("tile", MATRIX_TILES, ids=lambda tile: "x".join(map(str, tile[:3])))
-def test_each_tile_with_a_split_sum(card, monkeypatch, tile, transposed):
-    if tile.shared_bytes > card.limits.matrix_bytes:
-        pytest.skip(f"{card.info.name} has too little shared memory for this tile")
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize("tile", MATRIX_TILES, ids=lambda tile: "x".join(map(str, (*tile[:3], tile.matrix_threads))))
+def test_each_tile_with_a_split_sum(card, monkeypatch, tile, layout):
+    if tile.shared_bytes > card.limits.matrix_bytes or tile.matrix_threads > card.limits.matrix_threads:
+        pytest.skip(f"{card.info.name} cannot run this tile")
     monkeypatch.setattr(card, "choose_tiling", lambda problem: tiles.Tiling(tile, 3))
     card.forget_plans()
-    a, b = whole(2, 144, 840), whole(3, 840, 136)  # each part is 288 long, and so ends inside a slab of 64
-    assert_exact(on_card(a, transposed=transposed).float() @ on_card(b, transposed=not transposed).float(), a @ b)
+    a, b = whole(2, 144, 840), whole(3, 840, 264)  # each part is 288 long, and so ends inside a slab of 64
+    dtype = lg.float16 if layout == "tt" else lg.bfloat16
+    assert_exact(on_card(a, dtype, layout[0] == "t").float() @ on_card(b, dtype, layout[1] == "t").float(), a @ b)
     card.forget_plans()
 
 
@@ -110,7 +115,7 @@ def test_attention_and_its_gradients(case):
 
     results = run("cuda", dtype)
     kernels = [kernel for kernel in lg.explain(*results).kernels if kernel.name.startswith("attention")]
-    assert len(kernels) == 3 and all("multiply_" in kernel.source for kernel in kernels)
+    assert len(kernels) == 3 and all(map(uses_tensor_cores, kernels))
     for result, reference in zip(results, run("numpy", lg.float32), strict=True):
         ours, expected = result.float().numpy(), reference.numpy()
         assert result.dtype is dtype
