@@ -31,6 +31,8 @@ def test_the_version_is_the_installed_one():
 def test_what_is_absent_from_a_submodule_names_an_alternative():
     with pytest.raises(AttributeError, match="requires_grad_"):
         _ = lg.autograd.Variable
+    with pytest.raises(AttributeError, match=r"lazygrad\.autocast"):
+        _ = lg.cuda.amp
     with pytest.raises(AttributeError, match=r"numpy\.linalg"):
         _ = lg.linalg.svd
 

@@ -50,6 +50,8 @@ _INSTEAD = {
     "distributions": "draw with rand, randn, bernoulli or multinomial, and write the log-probability out",
     "distributed": "for data parallelism use lazygrad.nn.distributed, which runs on MPI",
     **dict.fromkeys(("cholesky", "det", "inverse", "qr", "svd"), "use numpy.linalg on the host"),
+    **dict.fromkeys(("max_memory_allocated", "memory_allocated"), "use bytes_peak or bytes_live of lazygrad.stats()"),
+    "amp": "use lazygrad.autocast",  # asked of `cuda`
     "Variable": "a tensor records gradients itself: use requires_grad_()",
     "set_default_dtype": "the default is always float32: pass dtype=, or use Module.to",
 }
