@@ -111,7 +111,7 @@ def other_device(request):
     """The name of a device that is neither numpy nor wgpu: "cuda", or the one that `--device` names."""
     if not request.config.getoption("--device"):
         request.getfixturevalue("card")
-    return request.param
+    return request.getfixturevalue("_browser_device") if request.param == "chromium" else request.param
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,9 @@ FOLDERS = {
     "examples": "lazygrad.examples",
 }
 BELOW_TENSOR = ("lazygrad.graph", "lazygrad.runtime", "lazygrad.schedule", "lazygrad.kernels")
-ABOVE_TENSOR = tuple(f"lazygrad.runtime.{name}" for name in ("jit", "recorder", "recording", "explain"))
+ABOVE_TENSOR = tuple(
+    f"lazygrad.runtime.{name}" for name in ("jit", "recorder", "recording", "explain", "trace", "portable")
+)
 RE_EXPORTS = ("lazygrad.optim", "lazygrad.utils")
 HOOKS = "lazygrad.hooks"
 
