@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -58,6 +59,7 @@ class _Dispatch:
 
 class CudaBackend(KernelBackend):
     parameter_alignment = 16
+    submit_operations = math.inf  # the card starts on the first launch at once, and a whole plan makes the best graph
 
     def __init__(self, card: Card, info: DeviceInfo) -> None:
         super().__init__(info, card.limits)

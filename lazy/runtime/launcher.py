@@ -55,6 +55,7 @@ class Batch(NamedTuple):
 class KernelBackend(Backend):
     fuses_attention = True
     parameter_alignment = 256
+    submit_operations = SUBMIT_OPERATIONS
 
     def __init__(self, info: DeviceInfo, limits: Limits) -> None:
         super().__init__(info)
@@ -201,11 +202,11 @@ def _operations(kernel: Kernel) -> int:
     return kernel.flops + 10 * kernel.nbytes
 
 
-def _cuts(plan: Plan) -> list[int]:
+def _cuts(plan: Plan, most: float) -> list[int]:
     """Where each submit starts, and where the last ends."""
     cuts, operations = [0], 0
     for i, launch in enumerate(plan.launches):
-        if operations > SUBMIT_OPERATIONS:
+        if operations > most:
             cuts.append(i)
             operations = 0
         operations += _operations(launch.kernel)
@@ -220,7 +221,7 @@ class PlanRunner(Executable):
         self._sizes = tuple(map(backend.rounded, plan.sizes))
         self._slots = tuple(plan.outputs.values())
         self._scratch = sorted(set(range(plan.inputs, plan.inputs + len(plan.sizes))).difference(self._slots))
-        self._cuts = _cuts(plan)
+        self._cuts = _cuts(plan, backend.submit_operations)
         self._is_short = sum(_operations(launch.kernel) for launch in plan.launches) < SHORT_OPERATIONS
         self._runs_unread = 0
         self.weight = sum(kernel.length for kernel in {launch.kernel for launch in plan.launches})

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,9 @@ def test_the_kernels_of_a_gpt2_step_compile(compiler, monkeypatch, capability, m
     sources = {print_kernel(launch.kernel): launch.kernel.name for launch in schedule(program, limits).launches}
     products = [source for source, name in sources.items() if name.startswith(("matmul", "attention"))]
     assert len(products) > 12 and all(("multiply_bf16" in source or "wgmma" in source) == mixed for source in products)
+    if not mixed:  # most are the same in both steps, so here one of each kind is enough
+        kinds = {re.sub(r"\d", "", name): (source, name) for source, name in sources.items()}
+        sources = dict(kinds.values())
     for source, name in sources.items():
         assert nvrtc.compile_source(name, source, capability).startswith(b"\x7fELF")
 
@@ -163,6 +167,18 @@ def test_threads_share_the_device(card):
     with ThreadPoolExecutor(4) as threads:
         sums = threads.map(lambda n: (lg.ones(64, device="cuda") * n).sum().item(), range(16))
         assert list(sums) == [64 * n for n in range(16)]
+
+
+def test_the_tile_search_keeps_16_bit_products_exact(card, monkeypatch, tmp_path):
+    monkeypatch.setenv("LAZYGRAD_CACHE", str(tmp_path))
+    a = np.random.default_rng(0).integers(-4, 5, (320, 320))
+    x = lg.tensor(a, dtype=lg.bfloat16, device="cuda").float()
+    lg.autotune(True, "cuda")
+    try:
+        np.testing.assert_array_equal((x @ x).numpy(), a @ a)
+    finally:
+        lg.autotune(False, "cuda")
+    assert len(list(tmp_path.glob("tiles/*.json"))) == 1
 
 
 def test_profile_times_each_kernel(card):

@@ -13,7 +13,7 @@ from lazygrad.nn import functional as F
 
 pytestmark = pytest.mark.usefixtures("adapter")
 
-TILES = [tile for tile in tiles.TILES if not tile.tensor_cores]
+TILES = [tile for tile in tiles.TILES if not tile.matrix_threads]
 VARIANTS = {
     "as a GPU": {"unroll": True, "units": 128},  # the kernels that hardware gets, even on a software driver
     "browser": {"limits": "browser", "trusted": False},
