@@ -62,7 +62,7 @@ def _split(node: Node, parts: int, storage: Storage, limits: Limits, tile: Tile 
 
 
 def _body(node: Node, storage: Storage) -> Inlined:
-    nodes, loads = [node], set()
+    nodes, loads = [node], set[Node]()
     for each in nodes:
         loads.update(src for src in each.srcs if src in storage)
         nodes += [src for src in each.srcs if src not in storage]
