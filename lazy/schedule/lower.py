@@ -143,7 +143,18 @@ def _scatter(node: Node, limits: Limits) -> Node:
     return base
 
 
+def _attention(node: Node, limits: Limits) -> Node:
+    """With a mask and a length, a gradient has nine buffers. Its two statistics can share one."""
+    if len(node.srcs) < 10 or limits.bindings > 8 or Op.CONST in (node.srcs[4].op, node.srcs[6].op):
+        return node
+    both = build.store(build.concatenate(node.srcs[8:], 0))
+    batch = node.shape[0]
+    statistics = [build.slice_(both, [Span(0, _int(start), batch)]) for start in (0, batch)]
+    return build.attention((*node.srcs[:8], *statistics), node.arg)
+
+
 _REWRITES = {
+    Op.ATTENTION: _attention,
     Op.SORT: lambda node, limits: _sort(node.srcs[0], node.arg.descending, node.arg.keep, limits),
     Op.SCAN: lambda node, _: _scan(node.arg, node.srcs[0]),
     Op.SCATTER: _scatter,

@@ -194,3 +194,10 @@ def test_a_slice_of_a_reductions_rows_is_written_by_its_kernel(start, length):
         return cache
 
     agree("wgpu", write, (4, 8), (6, 16))
+
+
+def test_attention_gradients_with_a_mask_and_a_length_fit_a_browsers_bindings():
+    def masked(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask.realize() > 0, key_length=lg.tensor(5))
+
+    agree(open_variant(**VARIANTS["browser"]), with_gradients(masked), *[(2, 1, 6, 8)] * 3, (int, 4, 6, 6))
