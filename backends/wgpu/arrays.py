@@ -18,6 +18,8 @@ CODECS = {
     dtypes.bfloat16: ("bitcast<f32>({} << 16u)", "bfloat16_bits({})"),
 }
 
+_Functions = dict[str, tuple[str, str]]  # each kind of function's head and body
+
 
 @dataclass
 class Layout:
@@ -75,49 +77,65 @@ class Layout:
         return "".join(branches) + (f"{{ {cases[-1]} }}" if branches else cases[-1])
 
     def functions(self) -> dict[str, str]:
-        """The functions behind `load` and `store`, by name."""
+        """The functions behind `load` and `store`, by name. Those of elements call those of entries."""
         if self.is_plain:
             return {}
-        name, type, words = self.array.name, type_of(self.array.dtype), self.words
-        entry, vector = "u32" if self.is_atomic else self.entry, f"vec4<{type}>"
-        get, put = ("return atomicLoad(&{});", "atomicStore(&{}, x);") if self.is_atomic else ("return {};", "{} = x;")
-        word = "get_{0}({1})" if words == 1 else f"get_{{0}}(({{1}}) / {words}u)[({{1}}) % {words}u]"
-        signatures = {
-            "get": (f"(i: u32) -> {entry}", self._in_window(get.format)),
-            "put": (f"(i: u32, x: {entry})", self._in_window(put.format)),
-        }
-        span = self.array.dtype.itemsize  # words in four elements
-        lanes = [f"w[{n}]" if span > 1 else "w" for n in range(span)]
-        word_type = "u32" if self.is_packed else type
-        gathered = ", ".join(f"get_{name}(i * {span}u + {n}u)" for n in range(span))
-        fetch = f"get_{name}(i)" if words == span else f"vec{span}<{word_type}>({gathered})"
-        if self.is_packed:
-            (decode, encode), bits, per_word = CODECS[self.array.dtype], 8 * span, 4 // span
-            mask, shift = f"{(1 << bits) - 1}u", f"let shift = i % {per_word}u * {bits}u;"
-            element = decode.format(f"(({word.format(name, f'i / {per_word}u')} >> shift) & {mask})")
-            fields = [f"(({lanes[n // per_word]} >> {n % per_word * bits}u) & {mask})" for n in range(4)]
-            unpacked = ", ".join(decode.format(field) for field in fields)
-            parts = [f"({encode.format(f'x[{n}]')} << {n % per_word * bits}u)" for n in range(4)]
-            packed = [" | ".join(parts[n * per_word : (n + 1) * per_word]) for n in range(span)]
-            patch = self._in_window("atomicAnd(&{0}, ~mask); atomicOr(&{0}, x);".format)
-            signatures["patch"] = ("(i: u32, mask: u32, x: u32)", patch)
-            load1 = f"{shift}\n  return {element};"
-            store1 = f"{shift}\n  patch_{name}(i / {per_word}u, {mask} << shift, {encode.format('x')} << shift);"
-        else:
-            unpacked, packed = "w", [f"x[{n}]" for n in range(4)]
-            load1, store1 = f"return {word.format(name, 'i')};", f"put_{name}(i, x);"
-        if words == span:
-            store4 = f"put_{name}(i, {entry}({', '.join(packed)}));"
-        else:
-            store4 = "\n  ".join(f"put_{name}(i * {span}u + {n}u, {value});" for n, value in enumerate(packed))
-        signatures |= {
-            "load1": (f"(i: u32) -> {type}", load1),
-            "load4": (f"(i: u32) -> {vector}", f"let w = {fetch};\n  return {vector}({unpacked});"),
-            "store1": (f"(i: u32, x: {type})", store1),
-            "store4": (f"(i: u32, x: {vector})", store4),
-        }
+        parts = self._entry_functions() | self._single_functions() | self._vector_functions()
+        names = {kind: f"{kind}_{self.array.name}" for kind in parts}
+        return {names[kind]: f"fn {names[kind]}{head} {{\n  {body}\n}}" for kind, (head, body) in parts.items()}
+
+    def _entry_functions(self) -> _Functions:
+        if not self.is_atomic:
+            return {
+                "get": (f"(i: u32) -> {self.entry}", self._in_window("return {};".format)),
+                "put": (f"(i: u32, x: {self.entry})", self._in_window("{} = x;".format)),
+            }
+        patch = self._in_window("atomicAnd(&{0}, ~mask); atomicOr(&{0}, x);".format)
         return {
-            f"{kind}_{name}": f"fn {kind}_{name}{args} {{\n  {body}\n}}" for kind, (args, body) in signatures.items()
+            "get": ("(i: u32) -> u32", self._in_window("return atomicLoad(&{});".format)),
+            "put": ("(i: u32, x: u32)", self._in_window("atomicStore(&{}, x);".format)),
+            "patch": ("(i: u32, mask: u32, x: u32)", patch),
+        }
+
+    def _word(self, position: str) -> str:
+        name, words = self.array.name, self.words
+        return (
+            f"get_{name}({position})" if words == 1 else f"get_{name}(({position}) / {words}u)[({position}) % {words}u]"
+        )
+
+    def _single_functions(self) -> _Functions:
+        name, dtype = self.array.name, self.array.dtype
+        load, store = f"return {self._word('i')};", f"put_{name}(i, x);"
+        if self.is_packed:
+            (decode, encode), bits, per_word = CODECS[dtype], 8 * dtype.itemsize, 4 // dtype.itemsize
+            mask, shift = f"{(1 << bits) - 1}u", f"let shift = i % {per_word}u * {bits}u;"
+            field = f"(({self._word(f'i / {per_word}u')} >> shift) & {mask})"
+            load = f"{shift}\n  return {decode.format(field)};"
+            store = f"{shift}\n  patch_{name}(i / {per_word}u, {mask} << shift, {encode.format('x')} << shift);"
+        return {"load1": (f"(i: u32) -> {type_of(dtype)}", load), "store1": (f"(i: u32, x: {type_of(dtype)})", store)}
+
+    def _vector_functions(self) -> _Functions:
+        name, dtype = self.array.name, self.array.dtype
+        span = dtype.itemsize  # words in four elements
+        vector, word_type = f"vec4<{type_of(dtype)}>", "u32" if self.is_packed else type_of(dtype)
+        elements, words = "w", [f"x[{n}]" for n in range(4)]  # from the loaded words `w`, and from the elements `x`
+        if self.is_packed:
+            (decode, encode), bits, per_word = CODECS[dtype], 8 * span, 4 // span
+            places = [(f"w[{n // per_word}]" if span > 1 else "w", n % per_word * bits) for n in range(4)]
+            elements = ", ".join(
+                decode.format(f"(({word} >> {shift}u) & {(1 << bits) - 1}u)") for word, shift in places
+            )
+            fields = [f"({encode.format(f'x[{n}]')} << {shift}u)" for n, (_, shift) in enumerate(places)]
+            words = [" | ".join(fields[n * per_word : (n + 1) * per_word]) for n in range(span)]
+        if self.words == span:
+            load = f"get_{name}(i)"
+            store = f"put_{name}(i, {'u32' if self.is_atomic else self.entry}({', '.join(words)}));"
+        else:
+            load = f"vec{span}<{word_type}>({', '.join(f'get_{name}(i * {span}u + {n}u)' for n in range(span))})"
+            store = "\n  ".join(f"put_{name}(i * {span}u + {n}u, {word});" for n, word in enumerate(words))
+        return {
+            "load4": (f"(i: u32) -> {vector}", f"let w = {load};\n  return {vector}({elements});"),
+            "store4": (f"(i: u32, x: {vector})", store),
         }
 
 
@@ -132,7 +150,6 @@ def layouts(kernel: Kernel, limits: Limits, lane_stores: bool) -> dict[str, Layo
             layout, width = result[statement.detail.name], (statement.result or statement.args[-1]).width
             layout.vectors |= width == 4 or statement.op is Do.STORE_LANE
             layout.written |= statement.op is not Do.LOAD
-            layout.single_stores |= (
-                width == 1 if statement.op is Do.STORE else statement.op is Do.STORE_LANE and not lane_stores
-            )
+            is_single = width == 1 and statement.op is Do.STORE
+            layout.single_stores |= is_single or (statement.op is Do.STORE_LANE and not lane_stores)
     return result

@@ -56,6 +56,7 @@ _INTEGER_FORMS = {
     Op.ROUND: "{0}",
 }
 _TYPED_FORMS |= {(op, type): form for op, form in _INTEGER_FORMS.items() for type in ("i32", "u32")}
+_PLAIN: dict[Op | Do, str] = {Do.BARRIER: "workgroupBarrier();", Do.BREAK: "break;", Do.RETURN: "return;"}
 _CALL = re.compile(r"(\w+)\(")
 
 
@@ -111,13 +112,9 @@ class _Printer:
             return self.arrays[detail.name].load(args[0], result.width)
         if op is Do.SCALAR:
             word = f"parameters[{detail // 4}].{'xyzw'[detail % 4]}"
-            return (
-                word
-                if result.type == "u32"
-                else f"{word} != 0u"
-                if result.type == "bool"
-                else f"bitcast<{result.type}>({word})"
-            )
+            if result.type == "bool":
+                return f"{word} != 0u"
+            return word if result.type == "u32" else f"bitcast<{result.type}>({word})"
         if op is Do.FMA:
             first = args[0] if values[0].width == result.width else f"vec4<f32>({args[0]})"
             return f"fma({first}, {args[1]}, {args[2]})"
@@ -149,11 +146,11 @@ class _Printer:
             op, result, values, detail, inner = statement
             args = [_text(value) for value in values]
             if op in (Do.IF, Do.LOOP):
-                step = result.name if result else ""
-                head = (
-                    f"if ({args[0]})" if op is Do.IF else f"for (var {step} = {args[0]}; {step} < {args[1]}; {step}++)"
-                )
-                add(f"{indent}{head} {{")
+                if result is None:
+                    add(f"{indent}if ({args[0]}) {{")
+                else:
+                    step = result.name
+                    add(f"{indent}for (var {step} = {args[0]}; {step} < {args[1]}; {step}++) {{")
                 self.block(inner, indent + "  ")
                 add(f"{indent}}}")
             elif op is Do.DECLARE and result:
@@ -173,7 +170,7 @@ class _Printer:
             elif op is Do.ASSIGN:
                 add(f"{indent}{args[0]} = {args[1]};")
             else:
-                add(indent + {Do.BARRIER: "workgroupBarrier();", Do.BREAK: "break;", Do.RETURN: "return;"}[op])  # type: ignore[index]
+                add(indent + _PLAIN[op])
 
 
 def _called(text: str, available: dict[str, str]) -> list[str]:
