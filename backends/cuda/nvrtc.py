@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
-import tempfile
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 
 from lazygrad.backends.cuda.driver import HOPPER, INSTALL, bindings
 from lazygrad.backends.cuda.printer import HEADER
-from lazygrad.runtime.tuning import cache_folder
+from lazygrad.runtime.disk import cache_folder, write_cached
 
 CACHE_BYTES = 512 << 20
 _DIGEST = 32  # bytes that lead a cached file, by which a damaged one is known
@@ -79,10 +77,7 @@ def binary(name: str, source: str, capability: int) -> bytes:
         if stored[:_DIGEST] == hashlib.sha256(stored[_DIGEST:]).digest():
             return stored[_DIGEST:]
     result = compile_source(name, source, capability)
-    with contextlib.suppress(OSError):  # with nowhere to write, it is compiled again next time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(result).digest() + result)
-        os.replace(file.name, path)
+    write_cached(path, hashlib.sha256(result).digest() + result)
+    with contextlib.suppress(OSError):  # another process may be trimming too
         _trim(path.parent)
     return result

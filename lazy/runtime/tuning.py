@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +18,7 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.compute import upload_to
 from lazygrad.runtime.devices import Device, lock, resolve
+from lazygrad.runtime.disk import cache_folder, write_cached
 from lazygrad.runtime.launcher import KernelBackend, PlanRunner
 from lazygrad.schedule.plan import schedule
 
@@ -28,11 +26,6 @@ TRIED = 12  # tilings for each product
 ROUNDS, ROUND_SECONDS = 3, 0.008
 SMALLEST = 1 << 24  # multiply-adds; launching a smaller product takes longer than running it
 LARGEST_BYTES = 1 << 30  # of an operand; a convolution's would be far larger as a plain matrix than it really is
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(os.environ.get("LAZYGRAD_CACHE") or Path(home) / "lazygrad")
 
 
 def measure(backend: KernelBackend, problem: Problem, tilings: Sequence[Tiling]) -> list[float]:
@@ -86,11 +79,7 @@ class Tuner:
             return tilings[int(json.loads(path.read_bytes())["best"])]  # a damaged file is measured again
         seconds = measure(backend, problem, tilings)
         best = seconds.index(min(seconds))
-        with contextlib.suppress(OSError):  # with nowhere to write, it is measured again next time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, delete=False) as file:
-                json.dump({"question": question, "seconds": seconds, "best": best}, file)
-            os.replace(file.name, path)
+        write_cached(path, json.dumps({"question": question, "seconds": seconds, "best": best}).encode())
         return tilings[best]
 
 
