@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lazygrad.kernels.index import ZERO, Atom, Expr, variable
+from lazygrad.kernels.index import ZERO, Atom, Expr, ceil_div, variable
 from lazygrad.kernels.ir import FALSE, GROUP, THREAD, TRUE, Array, Do, Statement, Type, Value, literal, type_of
 from lazygrad.kernels.limits import Limits
 from lazygrad.ops import dtypes
@@ -18,7 +18,7 @@ MAX_GRID = 65_535  # workgroups along one axis
 
 def grid(groups: int) -> tuple[int, int]:
     """The two axes over which a kernel's workgroups are launched. There may be a few too many."""
-    return (groups, 1) if groups <= MAX_GRID else (4096, -(-groups // 4096))
+    return (groups, 1) if groups <= MAX_GRID else (4096, ceil_div(groups, 4096))
 
 
 class Code:

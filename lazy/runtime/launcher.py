@@ -213,6 +213,14 @@ def _cuts(plan: Plan, most: float) -> list[int]:
     return [*cuts, len(plan.launches)]
 
 
+def _split(batch: Batch, cuts: list[int]) -> list[Batch]:
+    """The first part sets up for all, and the last does the reads."""
+    if len(cuts) == 2:
+        return [batch]
+    first, *middle, last = [batch.dispatches[start:end] for start, end in pairwise(cuts)]
+    return [batch._replace(dispatches=first, reads=()), *map(Batch, middle), Batch(last, reads=batch.reads)]
+
+
 class PlanRunner(Executable):
     def __init__(self, backend: KernelBackend, plan: Plan) -> None:
         self._backend, self._plan = backend, plan
@@ -253,14 +261,11 @@ class PlanRunner(Executable):
             # Only a tuple is sure to hold the same numbers when it comes again.
             written, parameters.written = (scalars if isinstance(scalars, tuple) else [], data), None
         batch, wait = Batch(dispatches, upload, self._plan.guards, reads, self._is_short), None
-        if backend.on_timed is None and len(self._cuts) == 2:
-            wait = backend.submit(batch)
-        elif backend.on_timed is None:
-            for start, end in pairwise(self._cuts):
-                part = batch if start == 0 else Batch(())
-                wait = backend.submit(
-                    part._replace(dispatches=dispatches[start:end], reads=reads * (end == len(dispatches)))
-                )
+        if backend.on_timed is None:
+            *earlier, last = _split(batch, self._cuts)
+            for part in earlier:
+                backend.submit(part)
+            wait = backend.submit(last)
         else:
             for launch, seconds in zip(self._plan.launches, backend.time(batch), strict=True):
                 backend.on_timed(launch.kernel, seconds)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from lazygrad.graph.node import Node, unshaped
 from lazygrad.kernels.group import Group, Member
+from lazygrad.kernels.index import round_up
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.fusion import Reads
 from lazygrad.schedule.storage import Storage
@@ -20,7 +21,7 @@ Reuse = dict[Node, Node]  # an output, and the node whose buffer it is written i
 def size_class(nbytes: int) -> int:
     """Sizes are rounded up a little, so that buffers can be used again."""
     step = max(256, 1 << max(nbytes.bit_length() - 6, 0))
-    return max(1, -(-nbytes // step)) * step
+    return round_up(max(nbytes, 1), step)
 
 
 def _needs(group: Group) -> list[Node]:
