@@ -1,4 +1,4 @@
-"""Prints the kernel IR as CUDA C, one operation to a line."""
+"""Prints the kernel IR as CUDA C, which calls the functions of prelude.cuh."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazygrad.kernels.index import round_up
-from lazygrad.kernels.ir import Array, Do, Kernel, SheetProduct, Statement, Value, type_of, walk
+from lazygrad.kernels.ir import Array, Do, Kernel, SheetProduct, Statement, Type, Value, type_of, walk
+from lazygrad.kernels.printing import COMMON_FORMS, Forms, Printer, signed
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 
@@ -17,61 +18,30 @@ STATIC_BYTES = 48 << 10  # more shared memory than this must be asked for at the
 PAIRED_BYTES = 112 << 10  # two workgroups with more than this never share a multiprocessor
 
 _NARROW = {dtypes.bool_: "flag", dtypes.uint8: "u8", dtypes.int8: "i8", dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
-_SIGNS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
-_SIGNS |= {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
-_FORMS: dict[Op | Do, str] = {op: f"{{0}} {sign} {{1}}" for op, sign in _SIGNS.items()}
-_FORMS |= {
-    Op.NEG: "0u - {0}",
-    Op.ABS: "{0}",
-    Op.FLOOR: "{0}",
-    Op.ROUND: "{0}",
-    Op.MAX: "max({0}, {1})",
-    Op.MIN: "min({0}, {1})",
-    Op.SHL: "(u32){0} << ({1} & 31)",
-    Op.SHR: "{0} >> ({1} & 31)",
-    Op.WHERE: "{0} ? {1} : {2}",
-    Do.COPY: "{0}",
-    Do.ZERO: "0.0f",
-    Do.NOT: "!{0}",
-    Do.IS_NAN: "{0} != {0}",
-    Do.FMA: "fmaf({0}, {1}, {2})",
-    Do.QUICK_MAX: "fmaxf({0}, {1})",
-    Do.QUICK_EXP: "quick_exp({0})",
-}
 _LIBRARY = (Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.RSQRT, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.FLOOR)
-# Where one type has a form of its own. What is in neither table is a function of the prelude.
-_TYPED_FORMS: dict[tuple[Op | Do, str], str] = {(op, "f32"): f"{op.name.lower()}f({{0}})" for op in _LIBRARY}
-_TYPED_FORMS |= {(op, "i32"): f"(u32){{0}} {_SIGNS[op]} {{1}}" for op in (Op.ADD, Op.SUB, Op.MUL)}  # so that they wrap
-_TYPED_FORMS |= {
-    (Op.NEG, "f32"): "-{0}",
+_FORMS: Forms = {
+    **COMMON_FORMS,
+    **{(op, "f32"): f"{op.name.lower()}f({{0}})" for op in _LIBRARY},
     (Op.ABS, "f32"): "fabsf({0})",
     (Op.ROUND, "f32"): "rintf({0})",
     (Op.DIV, "f32"): "{0} / {1}",
     (Op.REM, "f32"): "fmodf({0}, {1})",
     (Op.ATAN2, "f32"): "atan2f({0}, {1})",
-    (Op.MAX, "f32"): "max_f32({0}, {1})",
-    (Op.MIN, "f32"): "min_f32({0}, {1})",
+    # Signed overflow is undefined in C, and unsigned arithmetic wraps.
+    **{(op, "i32"): "(u32)" + COMMON_FORMS[op] for op in (Op.ADD, Op.SUB, Op.MUL)},
     (Op.ABS, "i32"): "{0} < 0 ? 0u - {0} : {0}",
-    (Op.MAX, "bool"): "{0} | {1}",
-    (Op.MIN, "bool"): "{0} & {1}",
+    Op.SHL: "(u32){0} << ({1} & 31)",
+    Op.SHR: "{0} >> ({1} & 31)",
+    Op.WHERE: "{0} ? {1} : {2}",
+    Do.ZERO: "0.0f",
+    Do.IS_NAN: "{0} != {0}",
+    Do.FMA: "fmaf({0}, {1}, {2})",
+    Do.QUICK_MAX: "fmaxf({0}, {1})",
+    Do.QUICK_EXP: "quick_exp({0})",
+    Do.BARRIER: "__syncthreads()",
+    Do.GROUP_COPIES: "group_copies()",
+    Do.PUBLISH: "publish()",
 }
-_PLAIN = {Do.BARRIER: "__syncthreads()", Do.BREAK: "break", Do.RETURN: "return"}
-_PLAIN |= {Do.GROUP_COPIES: "group_copies()", Do.PUBLISH: "publish()"}
-
-
-def _text(value: Value) -> str:
-    if value.name:
-        return value.name if value.lane is None else f"{value.name}.{'xyzw'[value.lane]}"
-    if value.type == "bool":
-        return "true" if value.number else "false"
-    if value.type != "f32":
-        number = int(value.number)
-        return f"{number}u" if value.type == "u32" else str(number) if number >= 0 else f"(i32)({number})"
-    with np.errstate(over="ignore"):
-        single = np.float32(value.number)
-    if not math.isfinite(single):
-        return f"__uint_as_float({int(single.view(np.uint32)):#x}u)"
-    return f"({single!s}f)" if math.copysign(1, single) < 0 else f"{single!s}f"
 
 
 def _element(array: Array) -> str:
@@ -84,66 +54,17 @@ def _bitcast(text: str, source: str, type: str) -> str:
     return text
 
 
-def _lane(statement: Statement, values: Sequence[Value]) -> str:
-    """An elementwise operation on single numbers."""
-    op, result, _, detail, _ = statement
-    assert result is not None
-    args = [_text(value) for value in values]
-    if op is Do.SCALAR:
-        return _bitcast(f"parameters[{detail}]", "u32", result.type)
-    if op is Do.SHUFFLE:
-        return f"__shfl_sync(~0u, {args[0]}, {args[1]}, {detail})"
-    if op is Do.SHUFFLE_XOR:
-        return f"__shfl_xor_sync(~0u, {args[0]}, {detail})"
-    if op is Do.PACK:
-        return f"pack<{_NARROW[detail]}>({args[0]}, {args[1]})"
-    if op is Do.NARROW:
-        name = _NARROW[detail]
-        return f"unpack<{name}>(pack<{name}>(0.0f, {args[0]}), 1)" if result.type == "f32" else f"({name}){args[0]}"
-    if op is Op.BITCAST:
-        return _bitcast(args[0], values[0].type, result.type)
-    if op is Op.CAST and values[0].type == "f32" and result.type != "bool":
-        return f"__float2{'int' if result.type == 'i32' else 'uint'}_rz({args[0]})"  # defined even out of range
-    if op is Op.CAST:
-        return f"({result.type}){args[0]}"
-    if op in (Op.DIV, Op.REM) and result.type == "u32" and values[1].number:
-        return f"{args[0]} {'/' if op is Op.DIV else '%'} {args[1]}"
-    form = _TYPED_FORMS.get((op, result.type)) or _FORMS.get(op)
-    return form.format(*args) if form else f"{op.name.lower()}_{result.type}({', '.join(args)})"
-
-
-def _expression(statement: Statement, args: list[str]) -> str:
-    op, result, values, detail, _ = statement
-    assert result is not None
-    if op is Do.LOAD:
-        return f"load{'4' * (result.width == 4)}({detail.name}, {args[0]})"
-    if op is Do.LOAD_TILES:
-        return f"{'load_transposed' if detail[1] else 'load_tiles'}({detail[0].name}, {args[0]})"
-    if op is Do.MULTIPLY_TILES:
-        return f"multiply_{_NARROW[detail]}({', '.join(args)})"
-    if op is Do.DECLARE:
-        return args[0]
-    if result.width == 1:
-        return _lane(statement, values)
-    if op is not Do.VECTOR:
-        args = [_lane(statement, [v.at(lane) if v.width == 4 else v for v in values]) for lane in range(4)]
-    return f"{{{', '.join(args if result.type == 'f32' else [f'{result.type}({arg})' for arg in args])}}}"
-
-
 def _action(statement: Statement, args: list[str]) -> str:
     op, _, values, detail, _ = statement
     if op is Do.STORE:
         return f"store{'4' * (values[1].width == 4)}({detail.name}, {args[0]}, {args[1]})"
     if op is Do.STORE_LANE:
         return f"store({detail.name}, {args[0]} * 4u + {args[1]}, {args[2]})"
-    if op is Do.ASSIGN:
-        return f"{args[0]} = {args[1]}"
     if op is Do.START_COPY:
         return f"start_copy({detail[0].name}, {args[0]}, {detail[1].name}, {args[1]}, {args[2]})"
     if op in (Do.AWAIT_COPIES, Do.AWAIT_PRODUCTS):
         return f"{op.name.lower()}<{detail}>()"
-    assert isinstance(op, Do)
-    return _PLAIN[op]
+    return _FORMS[op].format(*args)
 
 
 def _sheet_product(product: SheetProduct, places: list[str], sums: list[str]) -> list[str]:
@@ -167,26 +88,69 @@ def _sheet_product(product: SheetProduct, places: list[str], sums: list[str]) ->
     ]
 
 
-def _block(body: Sequence[Statement], indent: str, lines: list[str]) -> None:
-    for statement in body:
-        op, result, values, detail, inner = statement
-        args = [_text(value) for value in values]
-        if op in (Do.IF, Do.LOOP):
-            if result is None:
-                lines.append(f"{indent}if ({args[0]}) {{")
-            else:
-                step = result.name
-                lines.append(f"{indent}#pragma unroll 1")  # the skeletons have unrolled what is worth it
-                lines.append(f"{indent}for (u32 {step} = {args[0]}; {step} < {args[1]}; {step}++) {{")
-            _block(inner, indent + "  ", lines)
-            lines.append(f"{indent}}}")
-        elif op is Do.START_PRODUCT:
-            lines += [indent + line for line in _sheet_product(detail, args[:2], args[2:])]
-        elif result is None:
-            lines.append(f"{indent}{_action(statement, args)};")
-        else:
-            type = result.type if result.width == 1 else f"Vec<{result.type}>"
-            lines.append(f"{indent}{type} {result.name} = {_expression(statement, args)};")
+class _Printer(Printer):
+    forms = _FORMS
+
+    def integer(self, number: int, type: Type) -> str:
+        return f"{number}u" if type == "u32" else str(number) if number >= 0 else f"(i32)({number})"
+
+    def real(self, number: np.float32) -> str:
+        if not math.isfinite(number):
+            return f"__uint_as_float({int(number.view(np.uint32)):#x}u)"
+        return signed(number, f"{number!s}f")
+
+    def loop(self, counter: str, start: str, stop: str) -> list[str]:
+        # The skeletons have unrolled what is worth it.
+        return ["#pragma unroll 1", f"for (u32 {counter} = {start}; {counter} < {stop}; {counter}++) {{"]
+
+    def define(self, statement: Statement, result: Value, args: list[str]) -> list[str]:
+        type = result.type if result.width == 1 else f"Vec<{result.type}>"
+        return [f"{type} {result.name} = {self._expression(statement, result, args)};"]
+
+    def act(self, statement: Statement, args: list[str]) -> list[str]:
+        if statement.op is Do.START_PRODUCT:
+            return _sheet_product(statement.detail, args[:2], args[2:])
+        return [f"{_action(statement, args)};"]
+
+    def _expression(self, statement: Statement, result: Value, args: list[str]) -> str:
+        op, _, values, detail, _ = statement
+        if op is Do.LOAD:
+            return f"load{'4' * (result.width == 4)}({detail.name}, {args[0]})"
+        if op is Do.LOAD_TILES:
+            return f"{'load_transposed' if detail[1] else 'load_tiles'}({detail[0].name}, {args[0]})"
+        if op is Do.MULTIPLY_TILES:
+            return f"multiply_{_NARROW[detail]}({', '.join(args)})"
+        if op is Do.DECLARE:
+            return args[0]
+        if result.width == 1:
+            return self._lane(statement, result, values)
+        if op is not Do.VECTOR:
+            lanes = [[value.at(lane) if value.width == 4 else value for value in values] for lane in range(4)]
+            args = [self._lane(statement, result, each) for each in lanes]
+        return f"{{{', '.join(args if result.type == 'f32' else [f'{result.type}({arg})' for arg in args])}}}"
+
+    def _lane(self, statement: Statement, result: Value, values: Sequence[Value]) -> str:
+        """An elementwise operation on single numbers."""
+        op, detail = statement.op, statement.detail
+        args = [self.text(value) for value in values]
+        if op is Do.SCALAR:
+            return _bitcast(f"parameters[{detail}]", "u32", result.type)
+        if op is Do.SHUFFLE:
+            return f"__shfl_sync(~0u, {args[0]}, {args[1]}, {detail})"
+        if op is Do.SHUFFLE_XOR:
+            return f"__shfl_xor_sync(~0u, {args[0]}, {detail})"
+        if op is Do.PACK:
+            return f"pack<{_NARROW[detail]}>({args[0]}, {args[1]})"
+        if op is Do.NARROW:
+            name = _NARROW[detail]
+            return f"unpack<{name}>(pack<{name}>(0.0f, {args[0]}), 1)" if result.type == "f32" else f"({name}){args[0]}"
+        if op is Op.BITCAST:
+            return _bitcast(args[0], values[0].type, result.type)
+        if op is Op.CAST and values[0].type == "f32" and result.type != "bool":
+            return f"__float2{'int' if result.type == 'i32' else 'uint'}_rz({args[0]})"  # defined even out of range
+        if op is Op.CAST:
+            return f"({result.type}){args[0]}"
+        return self.formula(op, result.type, values, args)
 
 
 def dynamic_bytes(kernel: Kernel) -> int:
@@ -221,5 +185,4 @@ def print_kernel(kernel: Kernel) -> str:
             start += round_up(array.size, 4) // 4
     else:
         lines += [f"  __shared__ __align__(16) {_element(each)} {each.name}[{each.size}];" for each in kernel.shared]
-    _block(kernel.body, "  ", lines)
-    return "\n".join([*lines, "}\n"])
+    return "\n".join([*lines, *_Printer().block(kernel.body), "}\n"])

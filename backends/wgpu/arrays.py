@@ -69,6 +69,11 @@ class Layout:
         name = self.array.name
         return f"{name}[{position}] = {value};" if self.is_plain else f"store{width}_{name}({position}, {value});"
 
+    def store_lane(self, position: str, lane: str, value: str) -> str:
+        if self.is_plain:
+            return f"{self.array.name}[{position}][{lane}] = {value};"
+        return self.store(f"{position} * 4u + {lane}", value, 1)
+
     def _in_window(self, statement: Callable[[str], str]) -> str:
         """`statement` for entry `i`, in whichever binding holds it."""
         count = self.window_bytes // (4 * self.words)

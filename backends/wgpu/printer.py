@@ -1,4 +1,4 @@
-"""Prints the kernel IR as WGSL, one operation to a line, in the strict form that browsers accept."""
+"""Prints the kernel IR as WGSL, in the strict form that browsers accept."""
 
 from __future__ import annotations
 
@@ -13,50 +13,29 @@ import numpy as np
 from lazygrad.backends.wgpu.arrays import CODECS, Layout, layouts
 from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import ceil_div
-from lazygrad.kernels.ir import Do, Kernel, Statement, Value, walk
+from lazygrad.kernels.ir import Do, Kernel, Statement, Type, Value, walk
 from lazygrad.kernels.limits import Limits
-from lazygrad.ops.primitives import Op
+from lazygrad.kernels.printing import COMMON_FORMS, Forms, Printer, signed
+from lazygrad.ops.primitives import COMPARISONS, Op
 
-_FORMS: dict[Op | Do, str] = {
-    Op.ABS: "abs({0})",
+_FORMS: Forms = {
+    **COMMON_FORMS,
+    (Op.NEG, "i32"): "-{0}",
+    (Op.ABS, "f32"): "abs({0})",
+    (Op.ABS, "i32"): "abs({0})",
+    (Op.FLOOR, "f32"): "floor({0})",
+    (Op.ROUND, "f32"): "round({0})",
+    (Op.XOR, "bool"): "{0} != {1}",
     Op.RSQRT: "inverseSqrt({0})",
-    Op.FLOOR: "floor({0})",
-    Op.ROUND: "round({0})",
-    Op.ADD: "{0} + {1}",
-    Op.SUB: "{0} - {1}",
-    Op.MUL: "{0} * {1}",
-    Op.AND: "{0} & {1}",
-    Op.OR: "{0} | {1}",
     Op.SHL: "{0} << (u32({1}) & 31u)",
     Op.SHR: "{0} >> (u32({1}) & 31u)",
     Op.WHERE: "select({2}, {1}, {0})",
-    Do.COPY: "{0}",
     Do.ZERO: "bitcast<f32>(place.z)",
-    Do.NOT: "!{0}",
     Do.IS_NAN: "is_nan({0})",
     Do.QUICK_MAX: "max({0}, {1})",
     Do.QUICK_EXP: "exp({0})",
+    Do.BARRIER: "workgroupBarrier()",
 }
-_COMPARISONS: dict[Op | Do, str] = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
-# Where one type has a form of its own. What is in neither table is a function of the prelude.
-_TYPED_FORMS: dict[tuple[Op | Do, str], str] = {
-    (Op.NEG, "f32"): "-{0}",
-    (Op.NEG, "i32"): "-{0}",
-    (Op.NEG, "u32"): "0u - {0}",
-    (Op.XOR, "bool"): "{0} != {1}",
-    (Op.MAX, "bool"): "{0} | {1}",
-    (Op.MIN, "bool"): "{0} & {1}",
-    (Op.ABS, "bool"): "{0}",
-}
-_INTEGER_FORMS = {
-    Op.XOR: "{0} ^ {1}",
-    Op.MAX: "max({0}, {1})",
-    Op.MIN: "min({0}, {1})",
-    Op.FLOOR: "{0}",
-    Op.ROUND: "{0}",
-}
-_TYPED_FORMS |= {(op, type): form for op, form in _INTEGER_FORMS.items() for type in ("i32", "u32")}
-_PLAIN: dict[Op | Do, str] = {Do.BARRIER: "workgroupBarrier();", Do.BREAK: "break;", Do.RETURN: "return;"}
 _CALL = re.compile(r"(\w+)\(")
 
 
@@ -66,30 +45,9 @@ def _prelude() -> dict[str, str]:
     return {match[1]: block for block in blocks if (match := re.search(r"^fn (\w+)", block, re.MULTILINE))}
 
 
-def _text(value: Value) -> str:
-    if value.name:
-        return value.name if value.lane is None else f"{value.name}.{'xyzw'[value.lane]}"
-    if value.type == "bool":
-        return "true" if value.number else "false"
-    if value.type != "f32":
-        number = int(value.number)
-        return f"{number}{value.type[0]}" if number >= 0 else f"i32({number})"
-    with np.errstate(over="ignore"):
-        single = np.float32(value.number)
-    if not abs(single) < 3.4e38 or 0 < abs(single) < 1.2e-38:
-        return f"from_bits({int(single.view(np.uint32)):#x}u)"
-    return f"({single}f)" if math.copysign(1, single) < 0 else f"{single}f"
-
-
-def _type(value: Value) -> str:
-    return value.type if value.width == 1 else f"vec4<{value.type}>"
-
-
-def _comparison(op: Op | Do, values: Sequence[Value], args: Sequence[str]) -> str:
-    plain = f"{args[0]} {_COMPARISONS[op]} {args[1]}"
-    if values[0].type != "f32":
-        return plain
-    # Drivers rewrite comparisons as if there were no NaN.
+def _float_comparison(op: Op | Do, values: Sequence[Value], args: Sequence[str]) -> str:
+    """Drivers rewrite comparisons as if there were no NaN."""
+    plain = _FORMS[op].format(*args)
     nans = [f"is_nan({arg})" for value, arg in zip(values, args, strict=True) if value.name or math.isnan(value.number)]
     return " | ".join([f"({plain})", *nans]) if op is Op.NE else " & !".join([f"({plain})", *nans])
 
@@ -100,14 +58,44 @@ def _cast(source: Value, arg: str, type: str) -> str:
     return f"bitcast<{type}>({arg})" if {source.type, type} == {"i32", "u32"} else f"{type}({arg})"
 
 
-class _Printer:
+class _Printer(Printer):
+    forms = _FORMS
+
     def __init__(self, arrays: dict[str, Layout]) -> None:
         self.arrays = arrays
-        self.lines: list[str] = []
 
-    def expression(self, statement: Statement, args: list[str]) -> str:
-        op, result, values, detail, _ = statement
-        assert result is not None
+    def integer(self, number: int, type: Type) -> str:
+        return f"{number}{type[0]}" if number >= 0 else f"i32({number})"
+
+    def real(self, number: np.float32) -> str:
+        # inf and NaN have no literal, and compilers disagree about those at the ends of the range.
+        if not abs(number) < 3.4e38 or 0 < abs(number) < 1.2e-38:
+            return f"from_bits({int(number.view(np.uint32)):#x}u)"
+        return signed(number, f"{number}f")
+
+    def loop(self, counter: str, start: str, stop: str) -> list[str]:
+        return [f"for (var {counter} = {start}; {counter} < {stop}; {counter}++) {{"]
+
+    def define(self, statement: Statement, result: Value, args: list[str]) -> list[str]:
+        if statement.op is Do.DECLARE:
+            return [f"var {result.name} = {args[0]};"]
+        lines = []
+        if isinstance(statement.op, Op) and not any(value.name for value in statement.args):
+            # An operation on literals alone is evaluated by the compiler, which refuses any overflow.
+            lines.append(f"let {result.name}_of = {args[0]};")
+            args[0] = f"{result.name}_of"
+        return [*lines, f"let {result.name} = {self._expression(statement, result, args)};"]
+
+    def act(self, statement: Statement, args: list[str]) -> list[str]:
+        op, _, values, detail, _ = statement
+        if op is Do.STORE:
+            return [self.arrays[detail.name].store(args[0], args[1], values[1].width)]
+        if op is Do.STORE_LANE:
+            return [self.arrays[detail.name].store_lane(*args)]
+        return [f"{_FORMS[op].format(*args)};"]
+
+    def _expression(self, statement: Statement, result: Value, args: list[str]) -> str:
+        op, _, values, detail, _ = statement
         if op is Do.LOAD:
             return self.arrays[detail.name].load(args[0], result.width)
         if op is Do.SCALAR:
@@ -119,7 +107,7 @@ class _Printer:
             first = args[0] if values[0].width == result.width else f"vec4<f32>({args[0]})"
             return f"fma({first}, {args[1]}, {args[2]})"
         if op is Do.VECTOR:
-            return f"{_type(result)}({', '.join(args)})"
+            return f"vec4<{result.type}>({', '.join(args)})"
         if op is Do.SHUFFLE:
             return f"subgroupShuffle({args[0]}, (lane & ~{detail - 1}u) | {args[1]})"
         if op is Do.SHUFFLE_XOR:
@@ -131,46 +119,11 @@ class _Printer:
             return args[0] if values[0].type == result.type else f"bitcast<{result.type}>({args[0]})"
         if op is Op.CAST:
             return _cast(values[0], args[0], result.type)
-        if op in _COMPARISONS:
-            return _comparison(op, values, args)
-        if op in (Op.DIV, Op.REM) and result.type == "u32" and values[1].number:
-            return f"{args[0]} {'/' if op is Op.DIV else '%'} {args[1]}"
+        if op in COMPARISONS and values[0].type == "f32":
+            return _float_comparison(op, values, args)
         if op is Op.SUB and result.type == "f32" and values[0] == values[1]:
             return f"nan_if(0.0, !is_finite({args[0]}))"  # drivers fold x - x to 0
-        form = _TYPED_FORMS.get((op, result.type)) or _FORMS.get(op)
-        return form.format(*args) if form else f"{op.name.lower()}_{result.type}({', '.join(args)})"
-
-    def block(self, body: Sequence[Statement], indent: str) -> None:
-        add = self.lines.append
-        for statement in body:
-            op, result, values, detail, inner = statement
-            args = [_text(value) for value in values]
-            if op in (Do.IF, Do.LOOP):
-                if result is None:
-                    add(f"{indent}if ({args[0]}) {{")
-                else:
-                    step = result.name
-                    add(f"{indent}for (var {step} = {args[0]}; {step} < {args[1]}; {step}++) {{")
-                self.block(inner, indent + "  ")
-                add(f"{indent}}}")
-            elif op is Do.DECLARE and result:
-                add(f"{indent}var {result.name} = {args[0]};")
-            elif result:
-                if isinstance(op, Op) and not any(value.name for value in values):
-                    # An operation on literals alone is evaluated by the compiler, which refuses any overflow.
-                    add(f"{indent}let {result.name}_of = {args[0]};")
-                    args[0] = f"{result.name}_of"
-                add(f"{indent}let {result.name} = {self.expression(statement, args)};")
-            elif op is Do.STORE:
-                add(indent + self.arrays[detail.name].store(args[0], args[1], values[1].width))
-            elif op is Do.STORE_LANE and self.arrays[detail.name].is_plain:
-                add(f"{indent}{detail.name}[{args[0]}][{args[1]}] = {args[2]};")
-            elif op is Do.STORE_LANE:
-                add(indent + self.arrays[detail.name].store(f"{args[0]} * 4u + {args[1]}", args[2], 1))
-            elif op is Do.ASSIGN:
-                add(f"{indent}{args[0]} = {args[1]};")
-            else:
-                add(indent + _PLAIN[op])
+        return self.formula(op, result.type, values, args)
 
 
 def _called(text: str, available: dict[str, str]) -> list[str]:
@@ -202,12 +155,10 @@ def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False) -> s
         head.append(f"var<workgroup> {array.name}: array<{layout.entry}, {array.size // layout.words}>;")
 
     width, height = grid(kernel.groups)
-    printer = _Printer(arrays)
-    printer.block(kernel.body, "  ")
     builtins = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) thread: u32"
     if any(statement.op is Do.SHUFFLE for statement in walk(kernel.body)):
         builtins += ", @builtin(subgroup_invocation_id) lane: u32"
     group = "place.x" if height == 1 else f"place.y * {width}u + place.x"
     lines = [f"@compute @workgroup_size({kernel.threads})", f"fn main({builtins}) {{", f"  let group = {group};"]
-    main = "\n".join([*lines, *printer.lines, "}"])
+    main = "\n".join([*lines, *_Printer(arrays).block(kernel.body), "}"])
     return "\n\n".join(["\n".join(head), *_called(main, functions), main]) + "\n"
