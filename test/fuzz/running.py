@@ -1,50 +1,35 @@
 """Running a random program on two sides, comparing what they read, and shrinking a program on which they differ."""
 
 import contextlib
+import functools
 import inspect
 import time
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 import lazygrad as lg
+from fuzz import names
+from fuzz.rounding import noisy_device
 
-SHRINK_SECONDS = 60
-# Of the largest value read. Halves are computed from exact operands, so they too should agree closely.
-TOLERANCE = 2e-4
-
-
-def data(lib, shape, dtype, seed):
-    numbers = np.random.default_rng(seed).integers(0 if dtype in ("uint8", "bool") else -8, 9, shape)
-    numbers = numbers / 4 if "float" in dtype else numbers > 3 if dtype == "bool" else numbers
-    return lib.tensor(np.asarray(numbers), dtype=getattr(lib, dtype))
+SHRINK_SECONDS = 30
+# For a value that is not exact, as a share of the largest in its tensor. More is allowed only where the program is
+# seen to magnify rounding errors: then it is MARGIN times what bad rounding does to the reference.
+TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
+MARGIN, NOISY_RUNS = 8, 4
 
 
-def index(lib, shape, size, seed):
-    return lib.tensor(np.random.default_rng(seed).integers(0, size, shape))
+class Read(NamedTuple):
+    statement: int
+    dtype: str
+    values: np.ndarray
+    exact: bool
 
 
-def scope(lib, read):
-    """The names that a program uses, for lazygrad or for PyTorch."""
-    return {
-        "lib": lib,
-        "F": lib.nn.functional,
-        "data": lambda *arguments: data(lib, *arguments),
-        "index": lambda *arguments: index(lib, *arguments),
-        "jit": lambda function: lg.jit(function) if lib is lg else function,
-        "realize": lambda *tensors: lg.realize(*tensors) if lib is lg else None,
-        "read": read,
-    }
-
-
-def dtype_name(tensor):
-    return str(tensor.dtype).split(".")[-1]
-
-
-def values(tensor):
-    if isinstance(tensor, lg.Tensor):
-        return tensor.numpy().astype(np.float64)
-    return tensor.detach().double().numpy().copy()
+class Raised(NamedTuple):
+    statement: int
+    error: Exception
 
 
 class Side(NamedTuple):
@@ -52,17 +37,24 @@ class Side(NamedTuple):
     device: object = None
     source: str = ""  # how a script names the device
 
-    def run(self, statements):
-        """(statement number, dtype, values) of each read. A last entry of (number, exception) says that it raised."""
+    def run(self, statements, dropout=0.5):
+        """Each `Read` of the program, or else what it `Raised`."""
         reads, number = [], 0
         if self.lib is lg:
             lg.set_default_device(self.device)
-        names = scope(self.lib, lambda tensor: reads.append((number, dtype_name(tensor), values(tensor))))
-        for number, statement in enumerate(statements):
-            try:
-                exec(statement, names)
-            except Exception as error:
-                return [*reads, (number, error.with_traceback(None))]
+
+        def read(tensor, exact):
+            reads.append(Read(number, names.dtype_name(tensor), names.values(tensor), exact))
+
+        scope = names.scope(self.lib, read, dropout)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # such as that `jit` keeps recording
+                for number, statement in enumerate(statements):  # noqa: B007 - `read` uses the number
+                    exec(statement, scope)
+        except Exception as error:
+            return Raised(number, error.with_traceback(None))
+        finally:
+            scope.clear()  # its functions refer to it, so its tensors would wait for the garbage collector
         return reads
 
 
@@ -76,32 +68,49 @@ class ReferenceFailedError(Exception):
     pass
 
 
-def _compare(number, dtype, actual, expected_dtype, expected):
-    if (dtype, actual.shape) != (expected_dtype, expected.shape):
-        return Difference(number, "type", f"{dtype} {actual.shape}, expected {expected_dtype} {expected.shape}")
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1) if "float" in dtype else 0
-    wrong = np.argwhere(~np.isclose(actual, expected, rtol=0, atol=TOLERANCE * scale, equal_nan=True))
+def _largest(values):
+    return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+
+def _compare(actual, expected, slack=0.0):
+    ours, theirs = actual.values, expected.values
+    if (actual.dtype, ours.shape) != (expected.dtype, theirs.shape):
+        return Difference(
+            actual.statement, "type", f"{actual.dtype} {ours.shape}, expected {expected.dtype} {theirs.shape}"
+        )
+    allowed = 0 if expected.exact else TOLERANCES.get(expected.dtype, 0) * max(_largest(theirs), 1) + slack
+    wrong = np.argwhere(~np.isclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True))
     if not len(wrong):
         return None
     first = tuple(wrong[0].tolist())
-    detail = (
-        f"{len(wrong)} of {actual.size} differ; at {first} it is {actual[first]:.7g}, expected {expected[first]:.7g}"
-    )
-    return Difference(number, "values", detail)
+    detail = f"{len(wrong)} of {ours.size} differ; at {first} it is {ours[first]:.9g}, expected {theirs[first]:.9g}"
+    return Difference(actual.statement, "values", detail)
 
 
 def difference(statements, side, reference):
     """The first thing that `side` gets wrong, or None."""
-    expected = reference.run(statements)
-    if expected and len(expected[-1]) == 2:
-        number, error = expected[-1]
-        raise ReferenceFailedError(f"the reference raised {error!r} at `{statements[number]}`")
-    actual = side.run(statements)
-    if actual and len(actual[-1]) == 2:
-        number, error = actual[-1]
-        return Difference(number, type(error).__name__, f"raises {error!r}"[:300])
-    found = (_compare(*ours, *theirs[1:]) for ours, theirs in zip(actual, expected, strict=True))
-    return next(filter(None, found), None)
+    dropout = 0.5 if reference.lib is lg else 0.0  # PyTorch draws other numbers
+    expected = reference.run(statements, dropout)
+    if isinstance(expected, Raised):
+        raise ReferenceFailedError(f"the reference raised {expected.error!r} at `{statements[expected.statement]}`")
+    actual = side.run(statements, dropout)
+    if isinstance(actual, Raised):
+        return Difference(actual.statement, type(actual.error).__name__, f"raises {actual.error!r}"[:300])
+
+    @functools.cache
+    def noisy_runs():
+        with noisy_device() as device:
+            return [Side(lg, device).run(statements, dropout) for _ in range(NOISY_RUNS)]
+
+    for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        found = _compare(ours, theirs)
+        if found and found.kind == "values" and not theirs.exact and theirs.dtype in TOLERANCES:
+            first, *others = (run[i].values for run in noisy_runs())
+            with np.errstate(invalid="ignore"):
+                found = _compare(ours, theirs, MARGIN * max(_largest(np.asarray(other - first)) for other in others))
+        if found:
+            return found
+    return None
 
 
 def _without(statements, number):
@@ -135,8 +144,8 @@ def shrink(statements, found, side, reference):
 def script(statements, found, side):
     """A script that shows the difference, and needs nothing from the tests."""
     body = "\n".join(statements)
-    helpers = [
-        inspect.getsource(helper).replace("(lib, ", "(", 1) for helper in (data, index) if helper.__name__ in body
+    makers = [
+        inspect.getsource(maker).replace("(lib, ", "(", 1) for maker in names.MAKERS if f"{maker.__name__}(" in body
     ]
     return "\n".join(
         [
@@ -145,8 +154,16 @@ def script(statements, found, side):
             "import lazygrad.nn.functional as F",
             *["from lazygrad.backends.wgpu import open_variant"] * ("open_variant" in side.source),
             f"lib.set_default_device({side.source})",
-            "jit, realize, read = lib.jit, lib.realize, print\n",
-            *helpers,
+            "lib.manual_seed(0)",
+            "jit, realize, attend, dropout = lib.jit, lib.realize, F.scaled_dot_product_attention, 0.5",
+            "read = read_exactly = print\n",
+            *makers,
             f"{body}  # {found.detail}",
         ]
     )
+
+
+def failure(statements, side, reference):
+    """A short script that shows what `side` gets wrong, or None."""
+    found = difference(statements, side, reference)
+    return found and script(*shrink(statements, found, side, reference), side)

@@ -7,18 +7,44 @@ operands: small multiples of 1/4 that every implementation computes without erro
 
 import math
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 import lazygrad as lg
-from fuzz import running
+from fuzz import names
 
 SMALL_SIZES = (1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16)
 # On both sides of the vector width, of subgroups, of tiles and of a split reduction.
 LARGE_SIZES = (17, 31, 32, 33, 64, 65, 96, 128, 130, 256, 257, 1000, 1024, 4100)
-MAX_ELEMENTS = 60_000
+ANY_KIND = "float half int bool"
 MAX_VALUE = 32
+EXACT_SUMS = 1 << 16  # up to here, float32 adds products of exact values without rounding, with room to spare
+
+KINDS = []
+
+
+def kind(weight, *flavours):
+    """Registers a function that adds statements to a program. A flavour named twice doubles its weight there."""
+
+    def register(function):
+        KINDS.append((function, weight, flavours))
+        return function
+
+    return register
+
+
+class Flavour(NamedTuple):
+    """What a program is mostly made of. Faults need several things to meet, which an even mix makes rare."""
+
+    name: str
+    own_share: float = 0.85  # of the statements, those that are drawn from the kinds that name this flavour
+    longest: int = 30
+    leaf_shares: tuple = (0, 0.25, 0.8)  # choices for the share of float inputs that require a gradient
+    few_sizes: bool = False  # so that shapes often coincide, and kernels can merge
+    non_finite: bool = False  # inputs hold inf, NaN and -0.0, and every operand is exact
+    max_elements: int = 70_000
 
 
 class UnsuitableError(Exception):
@@ -54,7 +80,7 @@ class Variable:
 
     @property
     def dtype(self):
-        return running.dtype_name(self.tensor)
+        return names.dtype_name(self.tensor)
 
     @property
     def kind(self):
@@ -62,31 +88,37 @@ class Variable:
 
     @property
     def values(self):
-        return running.values(self.tensor)
+        return names.values(self.tensor)
+
+    @property
+    def finite_values(self):
+        values = self.values
+        return values[np.isfinite(values)]
 
     @property
     def exact(self):
-        values = self.values
-        return self.storage.exact and (values * 4 % 1 == 0).all() and (np.abs(values) <= MAX_VALUE).all()
+        if not self.storage.exact:
+            return False
+        values = self.finite_values * 4
+        return bool((np.rint(values) == values).all() and np.abs(values).max(initial=0) <= 4 * MAX_VALUE)
 
 
-@dataclass
-class Function:
-    """A function under `jit`, of one tensor like `argument`."""
-
+class Function(NamedTuple):
     name: str
-    argument: Variable
-    closes_over: list = field(default_factory=list)
-    writes: Variable | None = None
+    shape: tuple  # of its tensor arguments
+    state: list  # the variables that it closes over
+    jitted: bool
 
 
 class Program(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, flavour):
         super().__init__(seed)
+        self.flavour = flavour
         self.statements, self.variables, self.functions = [], [], []
-        self.scope = running.scope(lg, lambda tensor: None)
+        self.scope = names.scope(lg, lambda tensor, exact: None, dropout=0.5)
         self.used = []  # the operands of the statement in hand
-        self.leaf_share = self.pick(0, 0.25, 0.8)  # of the float inputs, those that require a gradient
+        self.leaf_share = self.choice(flavour.leaf_shares)
+        self.sizes = [self.choice(SMALL_SIZES), self.choice(SMALL_SIZES), self.pick(4, 12, 20, 33, 64, 68, 130)]
         # PyTorch promotes uint8 with int8 to a dtype that we lack, so a program has only one of them.
         self.dtypes = ("float32",) * 6 + ("int32", "int64", "bool", "float16", "bfloat16", self.pick("uint8", "int8"))
 
@@ -111,16 +143,32 @@ class Program(random.Random):
         return f"{prefix}{len(self.statements)}"
 
     def size(self):
+        if self.flavour.few_sizes:
+            return self.choice(self.sizes)
         return self.choice(LARGE_SIZES if self.chance(0.3) else SMALL_SIZES)
 
     def fits(self, *shapes):
-        return all(math.prod(shape) <= MAX_ELEMENTS and len(shape) <= 5 for shape in shapes)
+        return all(math.prod(shape) <= self.flavour.max_elements and len(shape) <= 5 for shape in shapes)
 
     def shape(self, rank=None):
         rank = self.pick(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4) if rank is None else rank
-        while not self.fits(shape := tuple(self.size() for _ in range(rank))):
-            pass
-        return shape
+        shape = tuple(self.size() for _ in range(rank))
+        return shape if self.fits(shape) else self.shape(rank - self.chance(0.2))
+
+    def factors(self, size):
+        """A shape with this many elements."""
+        shape = []
+        for _ in range(self.randint(0, 3)):
+            shape.append(self.choice([each for each in range(1, min(size, 300) + 1) if size % each == 0]))
+            size //= shape[-1]
+        return (*shape, size)
+
+    def shape_of(self, expression):
+        return tuple(eval(expression, self.scope).shape)
+
+    @property
+    def leaves(self):
+        return [variable for variable in self.variables if variable.tensor.requires_grad and variable.tensor.is_leaf]
 
     def assign(self, expression, storage, **flags):
         name = self.new_name()
@@ -134,33 +182,55 @@ class Program(random.Random):
     def result(self, expression, exact=True):
         """Assigns a new tensor. `exact` says whether the op gives exact results from exact operands."""
         variable = self.assign(expression, Storage(exact and all(operand.exact for operand in self.used)))
-        self.tame(variable)
-        return variable
+        return self.tame(variable)
 
-    def view(self, expression, base, overlaps=False, contiguous=False):
-        return self.assign(expression, base.storage, writable=base.writable and not overlaps, contiguous=contiguous)
+    def view(self, expression, base, writable=True, contiguous=False):
+        return self.assign(expression, base.storage, writable=base.writable and writable, contiguous=contiguous)
+
+    def write(self, target, statement, exact=True):
+        target.storage.exact = exact and all(operand.exact for operand in (target, *self.used))
+        self.emit(statement)
 
     def tame(self, variable):
         """Replaces a tensor whose values have grown large, before errors grow with them."""
-        largest = np.abs(variable.values).max(initial=0)
-        if largest > MAX_VALUE:
-            if self.chance(0.3):
-                self.emit(f"read({variable})")
-            shrink = "% 11" if variable.kind == "int" else f"* 2.0 ** -{math.ceil(math.log2(min(largest, 1e30) / 4))}"
-            self.assign(f"{variable} {shrink}", Storage(variable.storage.exact))
-            self.drop(variable)
+        largest = np.abs(variable.finite_values).max(initial=0)
+        if largest <= MAX_VALUE:
+            return variable
+        variable.storage.exact &= bool(largest < EXACT_SUMS or variable.kind == "int")
+        if self.chance(0.3):
+            self.read(variable)
+        shrink = "% 11" if variable.kind == "int" else f"* 2.0 ** -{math.ceil(math.log2(largest / 4))}"
+        tamed = self.assign(f"{variable} {shrink}", Storage(variable.storage.exact))
+        self.drop(variable)
+        return tamed
 
     def drop(self, variable):
         if variable in self.variables:
             self.variables.remove(variable)
-            self.functions = [f for f in self.functions if variable not in (f.argument, *f.closes_over)]
+            self.functions = [function for function in self.functions if variable not in function.state]
             self.emit(f"del {variable}")
+
+    def read(self, variable):
+        self.emit(f"{'read_exactly' if variable.storage.exact else 'read'}({variable})")
+
+    def realize(self, variables):
+        self.emit(f"realize({', '.join(str(each) for each in variables if each in self.variables)})")
+
+    def realize_some(self, variables):
+        """Often computes some of these in one plan, having dropped some of the others."""
+        if self.chance(0.5):
+            chosen = self.sample(variables, self.randint(1, len(variables)))
+            for variable in variables:
+                if variable not in chosen + self.leaves and len(self.variables) > 1 and self.chance(0.3):
+                    self.drop(variable)
+            self.realize(dict.fromkeys(chosen))
 
     def data(self, shape, dtype=None, gradient=True):
         """A new input, which may be a transposed or an offset view of its memory."""
         self.require(self.fits(shape))
         dtype, seed = dtype or self.choice(self.dtypes), self.randrange(1000)
-        make = lambda shape: f"data({shape}, {dtype!r}, {seed})"  # noqa: E731
+        odd = ", non_finite=True" * (self.flavour.non_finite and "float" in dtype and self.chance(0.7))
+        make = lambda shape: f"data({shape}, {dtype!r}, {seed}{odd})"  # noqa: E731
         used, self.used = self.used, []
         if dtype == "float32" and gradient and self.chance(self.leaf_share):
             variable = self.assign(f"{make(shape)}.requires_grad_()", Storage(True), contiguous=True)
@@ -174,33 +244,35 @@ class Program(random.Random):
         self.used = used
         return variable
 
-    def _candidates(self, kinds, exact, gradient, test):
-        return [
-            variable
-            for variable in self.variables
-            if variable.kind in kinds.split()
-            and test(variable)
-            and (gradient or not variable.tensor.requires_grad)
-            and (variable.exact or not (exact or variable.kind == "half"))
-        ]
+    def _choose(self, kinds, exact, gradient, test, latest):
+        """A suitable variable, or None. `latest` is the chance of taking the newest one."""
+        order = self.variables[::-1] if self.chance(latest) else self.sample(self.variables, len(self.variables))
+        for variable in order:
+            suits = variable.kind in kinds.split() and (gradient or not variable.tensor.requires_grad)
+            needs_exact = exact or variable.kind == "half" or self.flavour.non_finite
+            if suits and test(variable) and (not needs_exact or variable.exact):
+                return variable
+        return None
 
     def _use(self, variable):
+        self.require(variable)
         self.used.append(variable)
         return variable
 
-    def operand(self, kinds="float half int bool", rank=0, exact=False, gradient=True, test=lambda variable: True):
+    def operand(self, kinds=ANY_KIND, rank=0, exact=False, gradient=True, test=lambda variable: True):
         """A variable with elements and at least `rank` axes. Recent ones are likelier, which makes chains."""
         suits = lambda v: len(v.shape) >= rank and 0 not in v.shape and test(v)  # noqa: E731
-        candidates = self._candidates(kinds, exact, gradient, suits)
-        self.require(candidates)
-        return self._use(candidates[-1] if self.chance(0.6) else self.choice(candidates))
+        return self._use(self._choose(kinds, exact, gradient, suits, latest=0.6))
+
+    def target(self, test=lambda variable: True):
+        """A variable that PyTorch lets us write."""
+        return self.operand(rank=1, gradient=False, test=lambda v: v.writable and not v.storage.saved and test(v))
 
     def shaped(self, shape, dtype, exact=False, gradient=True):
         """A variable of this shape and dtype."""
         test = lambda variable: (variable.shape, variable.dtype) == (shape, dtype)  # noqa: E731
-        candidates = self._candidates("float half int bool", exact, gradient, test)
-        old = candidates and self.chance(0.7)
-        return self._use(self.choice(candidates) if old else self.data(shape, dtype, gradient))
+        old = self.chance(0.7) and self._choose(ANY_KIND, exact, gradient, test, latest=0)
+        return self._use(old or self.data(shape, dtype, gradient))
 
     def partner(self, shape, dtype, **options):
         """A variable that broadcasts to `shape`."""
@@ -214,6 +286,13 @@ class Program(random.Random):
     def index(self, shape, size):
         """An expression for indices below `size`, either from the host or computed on the device."""
         return f"index({shape}, {size}, {self.randrange(1000)})" + (f".add(1).remainder({size})" * self.chance(0.5))
+
+    def piece(self, expression, axis, size, length):
+        """`length` of the `size` places on an axis. The compiler knows the start of a `split`, but not of a slice."""
+        start = self.pick(0, size - length, self.randint(0, size - length))
+        if self.chance(0.7):
+            return f"{expression}.split([{start}, {length}, {size - start - length}], {axis})[1]"
+        return f"{expression}.narrow({axis}, {start}, {length})"
 
     def basic_index(self, shape):
         """An expression such as `[1:9:2, 3, None]`."""

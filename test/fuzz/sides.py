@@ -1,0 +1,42 @@
+"""What a random program is run on, and what each is compared with."""
+
+import importlib
+
+import lazygrad as lg
+from fuzz import running
+from fuzz.running import Side
+from fuzz.statements import flavour_of, generate
+from lazygrad.backends.wgpu import open_variant
+
+NUMPY = Side(lg, "numpy", "'numpy'")
+WINDOW = "max-storage-buffer-binding-size"
+VARIANTS = {
+    "browser": {"limits": "browser"},
+    "checked": {"trusted": False},
+    "windows": {"limits": {WINDOW: 1 << 16}},  # larger tensors are bound in pieces
+    "hardware": {"unroll": True, "units": 128},  # the kernels of a large GPU, on whatever adapter there is
+    "crowded": {"unroll": True, "units": 1},  # those that it gets for far larger tensors than these
+}
+
+
+def side_named(name, seed):
+    """`name` is a variant of wgpu, or a device."""
+    if name not in VARIANTS:
+        return Side(lg, name, repr(name))
+    options = VARIANTS[name]
+    if name == "windows" and flavour_of(seed).name == "large":
+        options = {"limits": {WINDOW: 1 << 19}}  # or one kernel would need more bindings than there are
+    arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
+    return Side(lg, open_variant(**options), f"open_variant({arguments})")
+
+
+def check(name, seed):
+    """A script that shows a fault in one program, or None. PyTorch checks numpy, and numpy checks every other side."""
+    reference = Side(importlib.import_module("torch")) if name == "numpy" else NUMPY
+    return running.failure(generate(seed), side_named(name, seed), reference)
+
+
+def seed_range(text):
+    """The seeds that START:STOP, or a single number, stands for."""
+    start, _, stop = text.partition(":")
+    return range(int(start), int(stop or int(start) + 1))
