@@ -60,6 +60,7 @@ class Op(Enum):
     BITCAST = auto()  # between 32-bit types
     RANDOM = auto()  # (counter, key0, key1), all uint32: the first word of Threefry-2x32-20 on (counter, 0)
     CHECK = auto()  # an index; arg is (low, high). Outside low <= index < high it is an IndexError
+    COMMIT = auto()  # (new, old): old if a CHECK on the device has failed and no read has raised for it yet, else new
     STORE = auto()  # its operand, computed once and kept in memory
 
     # Movement.

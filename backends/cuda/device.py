@@ -18,7 +18,7 @@ from lazygrad.backends.cuda import nvrtc
 from lazygrad.backends.cuda.driver import Card, call, load
 from lazygrad.backends.cuda.printer import ENTRY, dynamic_bytes, print_kernel
 from lazygrad.backends.cuda.readback import Reader
-from lazygrad.kernels.ir import FAULT, FAULT_NOW, Kernel
+from lazygrad.kernels.ir import FAULT, Kernel
 from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cache import BoundedCache
 from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
@@ -161,8 +161,6 @@ class CudaBackend(KernelBackend):
         if batch.parameters:
             buffer, data = batch.parameters
             call(cuda.cuMemcpyHtoDAsync, buffer.handle, data, len(data), stream)
-        if batch.clears_fault:
-            call(cuda.cuMemsetD8Async, self._fault + 4 * FAULT_NOW, 0, 4, stream)
         graph = self._graph(batch.dispatches) if len(batch.dispatches) >= SHORTEST_GRAPH else None
         if graph is None:
             self._launch(batch.dispatches)

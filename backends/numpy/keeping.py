@@ -32,7 +32,8 @@ def _worth_keeping(program: Program, lowered: Lowered) -> list[bool]:
             # A small slice is copied, so that it neither keeps a large temporary alive nor stops a write in place.
             blocks = srcs[0] in written or (worth[srcs[0]] and srcs[0] not in program.held)
             is_small = action.memory is Memory.VIEW and 4 * size < origins[srcs[0]]
-            keep = op is Op.STORE or (is_small and blocks) or (depth > MAX_LAZY_DEPTH and op is not Op.RESHAPE)
+            is_deep = depth > MAX_LAZY_DEPTH and op is not Op.RESHAPE
+            keep = op in (Op.STORE, Op.COMMIT) or (is_small and blocks) or is_deep
         elif op in ELEMENTWISE:
             origin = min(size, max([origins[src] for src in srcs]))
             keep = size == origin or depth > MAX_LAZY_DEPTH

@@ -60,6 +60,9 @@ def lower(program: Program) -> Lowered:
             multiplications.add(srcs[0])
             action = product(factors, operands[srcs[0]].shape, arg.axes, dtype)
             srcs = reads[srcs[0]]
+        elif op is Op.COMMIT:  # a run that meets a bad index raises, and never gets this far
+            srcs = srcs[:1]
+            action = elementwise(Op.STORE, [operands[srcs[0]]], None, shape, dtype)
         else:
             action = _RULES[op](op, [operands[src] for src in srcs], arg, shape, dtype)
         actions.append(action)

@@ -19,7 +19,7 @@ from lazygrad.backends.wgpu.printer import print_kernel
 from lazygrad.backends.wgpu.readback import Reader
 from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import round_up
-from lazygrad.kernels.ir import FAULT, FAULT_NOW, Kernel
+from lazygrad.kernels.ir import FAULT, Kernel
 from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
 from lazygrad.runtime.pool import Memory
 
@@ -118,14 +118,13 @@ class WgpuBackend(KernelBackend):
         self._check_process()
         if batch.parameters:
             self._queue.write(batch.parameters[0], 0, batch.parameters[1])
-        clear = (self._fault, 4 * FAULT_NOW, 4) if batch.clears_fault else None
         if batch.reads:
             pieces = [(memory.handle, 0, nbytes) for memory, nbytes in batch.reads]
-            return partial(self._reader.wait, self._reader.submit(pieces, batch.dispatches, clear))
-        if batch.is_short and not (batch.parameters or clear):
+            return partial(self._reader.wait, self._reader.submit(pieces, batch.dispatches))
+        if batch.is_short and not batch.parameters:
             self._queue.submit_soon(batch.dispatches)
         else:
-            self._queue.submit(batch.dispatches, clear=clear)
+            self._queue.submit(batch.dispatches)
         return None
 
     def time(self, batch: Batch) -> list[float]:

@@ -1,7 +1,7 @@
 """Checking the index tensors that users pass.
 
-A bad index raises at the call whenever that needs no wait for a device. The check is also put in the graph, where
-it raises when the result is read.
+A bad index raises at the call whenever that needs no wait for a device. Otherwise the check goes in the graph, and
+raises at the next read. Under `jit` it always goes there, since a replay has other indices.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from math import prod
 from lazygrad.frontend.arguments import need_tensor, same_device
 from lazygrad.frontend.tensor import Tensor, wrap
 from lazygrad.graph import build
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import Node, unmoved, unshaped
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.backend import integer_bounds
@@ -30,6 +30,16 @@ def _known_extremes(node: Node, device: Device, ignored: int | None) -> tuple[in
         values = read_to_host(node, device)
         bounds = integer_bounds(values if ignored is None else values[values != ignored])
     return tuple([value for value in bounds or () if value != ignored])
+
+
+def _check(node: Node, given: Node, device: Device, low: int, high: int) -> Node:
+    """`node`, checked on the device unless the host can tell that `given`, which it was made from, is in range."""
+    if watching.watcher is None and node.size:
+        source = unmoved(given)
+        bounds = source.payload.bounds if source.op is Op.BUFFER and not given.doubt else None
+        if device._backend.is_host or (bounds is not None and low <= bounds[0] and bounds[1] < high):
+            return node  # on the host, `_known_extremes` has seen every value
+    return build.check(node, low, high)
 
 
 def _index_node(name: str, index: Tensor, data: Tensor) -> Node:
@@ -55,11 +65,11 @@ def checked_index(
     for value in _known_extremes(node, data.device, ignored):
         if not low <= value < size:
             raise IndexOutOfRange(f"{name}: index {value} is out of range for a dimension of size {size}")
-    node = build.cast(node, dtypes.int32)
+    given, node = node, build.cast(node, dtypes.int32)
     if ignored is not None:
         skip = build.binary(Op.EQ, node, build.scalar(ignored, dtypes.int32))
         node = build.where(skip, build.const(0, dtypes.int32), node)
-    node = build.check(node, low, size)
+    node = _check(node, given, data.device, low, size)
     return wrap(_wrapped(node, size) if negatives else node, data.device)
 
 
@@ -72,7 +82,8 @@ def checked_start(name: str, start: Tensor, data: Tensor, size: int, length: int
         if not 0 <= (value + size if value < 0 and negatives else value) <= size - length:
             what = f"index {value} is" if length == 1 else f"{length} elements from {value} are"
             raise IndexOutOfRange(f"{name}: {what} out of range for a dimension of size {size}")
-    node = build.cast(build.reshape(node, ()), dtypes.int32)
+    given, node = node, build.cast(build.reshape(node, ()), dtypes.int32)
     if negatives and length == 1:  # checked first, so that an error names the index as it was given
-        return Cell(_wrapped(build.check(node, -size, size), size), data.device)
-    return Cell(build.check(_wrapped(node, size) if negatives else node, 0, size - length + 1), data.device)
+        return Cell(_wrapped(_check(node, given, data.device, -size, size), size), data.device)
+    node = _wrapped(node, size) if negatives else node
+    return Cell(_check(node, given, data.device, 0, size - length + 1), data.device)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import UNCHECKED, Node, unshaped
 from lazygrad.ops import dtypes, shapes
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.ops.primitives import (
@@ -114,7 +114,18 @@ def check(index: Node, low: int, high: int) -> Node:
     """`index`, which must lie in [low, high). Gather, scatter and slices expect a user's index to come through here."""
     if high <= low and index.size:
         raise IndexError("cannot index a dimension of size 0")
-    return Node(Op.CHECK, (index,), (low, high), index.shape, index.dtype)
+    node = Node(Op.CHECK, (index,), (low, high), index.shape, index.dtype)
+    node.doubt = UNCHECKED
+    return node
+
+
+def commit(new: Node, old: Node) -> Node:
+    """A tensor's new value, which a bad index must not let replace its old one."""
+    write = unshaped(new)
+    if write.op in (Op.UPDATE, Op.SCATTER) and unshaped(write.srcs[0]) is unshaped(old):
+        # In this form the scheduler can see that only the slice's stores need to be held back.
+        return reshape(Node(Op.COMMIT, (write, write.srcs[0]), None, write.shape, write.dtype), new.shape)
+    return Node(Op.COMMIT, (new, old), None, new.shape, new.dtype)
 
 
 def store(x: Node) -> Node:

@@ -10,6 +10,8 @@ from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.ops.shapes import Shape
 
+UNCHECKED = 1 << 62  # the doubt of a node that depends on a CHECK which has not run; see runtime/doubts.py
+
 _next_serial = count().__next__
 
 
@@ -21,7 +23,7 @@ class Node:
     once for each reader, so two nodes never share one `srcs` tuple.
     """
 
-    __slots__ = ("arg", "depth", "dtype", "op", "payload", "serial", "shape", "srcs")
+    __slots__ = ("arg", "depth", "doubt", "dtype", "op", "payload", "serial", "shape", "srcs")
 
     def __init__(
         self, op: Op, srcs: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, payload: Any = None
@@ -33,11 +35,14 @@ class Node:
         self.dtype = dtype
         self.payload = payload  # the Buffer of a BUFFER, the number of a SCALAR
         self.serial = _next_serial()  # work runs in the order it was asked for, which bounds memory as in eager code
-        depth = 0
+        depth = doubt = 0
         for src in srcs:
             if src.depth >= depth:
                 depth = src.depth + 1
+            if src.doubt > doubt:
+                doubt = src.doubt
         self.depth: int = depth
+        self.doubt: int = doubt
 
     @property
     def size(self) -> int:
@@ -47,12 +52,19 @@ class Node:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    def become(self, buffer: Any) -> None:
+    def become(self, buffer: Any, doubt: int) -> None:
         """Swap the recipe for the computed value, which frees whatever only the recipe used."""
         self.op, self.srcs, self.arg, self.payload, self.depth = Op.BUFFER, (), None, buffer, 0
+        self.doubt = doubt
 
     def __repr__(self) -> str:
         return f"<{self.op.name.lower()} {self.shape} {self.dtype.name}>"
+
+
+def computed(buffer: Any, shape: Shape, dtype: DType, doubt: int = 0) -> Node:
+    node = Node(Op.BUFFER, (), None, shape, dtype, buffer)
+    node.doubt = doubt
+    return node
 
 
 def unshaped(node: Node) -> Node:

@@ -180,7 +180,7 @@ def write_contraction(writer: Writer) -> None:
         ]
         writer.finish(runs)
 
-    if code.limits.unroll and len(writer.group.nodes) <= LONG_EPILOGUE + _operand_nodes(writer, node):
+    if code.limits.unroll and len(writer.group.nodes - writer.group.sources([node])) <= LONG_EPILOGUE:
         for i, totals in enumerate(sums):
             finish_row(Expr(i), totals)
     else:
@@ -190,14 +190,3 @@ def write_contraction(writer: Writer) -> None:
             for upper, lower in zip(sums, sums[1:], strict=False):  # noqa: RUF007
                 for register, value in zip(upper, lower, strict=True):
                     code.assign(register, value)
-
-
-def _operand_nodes(writer: Writer, node: Node) -> int:
-    """How many of the group's nodes lie before the sum."""
-    seen, todo = set(), [node]
-    while todo:
-        node = todo.pop()
-        if node in writer.group.nodes and node not in seen:
-            seen.add(node)
-            todo += node.srcs
-    return len(seen)

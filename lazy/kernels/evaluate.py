@@ -11,18 +11,7 @@ from lazygrad.graph.node import Node, unmoved
 from lazygrad.kernels import index as ix
 from lazygrad.kernels.code import Code
 from lazygrad.kernels.index import Expr, Index
-from lazygrad.kernels.ir import (
-    FALSE,
-    FAULT,
-    FAULT_INDEX,
-    FAULT_NOW,
-    FAULT_SIZE,
-    Array,
-    Do,
-    Value,
-    literal,
-    type_of,
-)
+from lazygrad.kernels.ir import FALSE, FAULT, FAULT_INDEX, FAULT_SIZE, TRUE, Array, Do, Value, literal, type_of
 from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.ops.shapes import Shape
 
@@ -37,10 +26,13 @@ class Evaluator:
         self.scalars = scalars
         self.loaded: Container[Node] = inputs
         self.results: dict[Node, Value] = {}  # this kernel's reductions, for the row at hand
-        self.healthy: Value | None = None  # where stores depend on checks: false once one has failed
+        self.healthy: Value | None = None  # in a kernel that commits: false once one has failed
 
     def load(self, node: Node, position: Expr) -> Value:
         return self.code.read(self.inputs[node], position)
+
+    def may_commit(self) -> Value:
+        return TRUE
 
     def value(self, node: Node, index: Index) -> Value:
         while node.op in MOVEMENT and node not in self.loaded:
@@ -93,6 +85,8 @@ class Evaluator:
             return args[0]
         if op is Op.CHECK:
             return self._check(args[0], *node.arg)
+        if op is Op.COMMIT:
+            return code.select(self.may_commit(), *args)
         if op is Op.WHERE:
             return code.select(*args)
         result = args[0] if op in (Op.CAST, Op.BITCAST) and args[0].type == type else code.op(op, *args, type=type)
@@ -161,7 +155,6 @@ class Evaluator:
         with code.when(code.op(Op.NE, clamped, value, name="bad")):
             code.store(FAULT, Expr(FAULT_SIZE), literal(high + 1))
             code.store(FAULT, Expr(FAULT_INDEX), code.op(Op.BITCAST, value, type="u32"))
-            code.store(FAULT, Expr(FAULT_NOW), literal(1))
             if self.healthy is not None:
                 code.assign(self.healthy, FALSE)
         return clamped

@@ -21,7 +21,7 @@ from lazygrad.kernels.sort import write_scan, write_sort
 from lazygrad.kernels.stores import Writer
 from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 
-_UNNAMED = LEAVES | MOVEMENT | {Op.STORE, Op.BITCAST}
+_UNNAMED = LEAVES | MOVEMENT | {Op.STORE, Op.BITCAST, Op.COMMIT}
 _SKELETONS = {
     "map": write_map,
     "reduce": write_reduce,
@@ -39,7 +39,7 @@ class Call:
 
     group: Group
     reuse: dict[Node, Node]  # for outputs that are written over something: what they replace
-    guarded: frozenset[Node]
+    is_rehearsal: bool  # it only checks its indices, and stores nothing
     inputs: list[Node]
     scalars: list[Node]
     key: Hashable  # equal for calls that the same kernel serves
@@ -51,7 +51,7 @@ class Call:
         return self.inputs + [node for node in outputs if self.reuse.get(node) not in self.inputs]
 
 
-def describe(group: Group, reuse: dict[Node, Node], guarded: frozenset[Node]) -> Call:
+def describe(group: Group, reuse: dict[Node, Node], is_rehearsal: bool = False) -> Call:
     number: dict[Node, int] = {}
     steps: list[Hashable] = []
     inputs, scalars = [], []
@@ -72,11 +72,11 @@ def describe(group: Group, reuse: dict[Node, Node], guarded: frozenset[Node]) ->
                 scalars += [node] if node.op is Op.SCALAR else []
                 steps.append((node.op, tuple([number[src] for src in srcs]), node.arg, node.shape, node.dtype))
     members = tuple(
-        (number[m.node], m[1:], m in group.outputs, m.node in guarded, number.get(reuse.get(m.node)))  # type: ignore[arg-type]
+        (number[m.node], m[1:], m in group.outputs, number.get(reuse.get(m.node)))  # type: ignore[arg-type]
         for m in group.members
     )
-    key = (group.skeleton, group.tile, tuple(steps), members, len(group.redone))
-    return Call(group, reuse, guarded, inputs, scalars, key)
+    key = (group.skeleton, group.tile, tuple(steps), members, len(group.redone), is_rehearsal)
+    return Call(group, reuse, is_rehearsal, inputs, scalars, key)
 
 
 def _name(group: Group) -> str:
@@ -104,7 +104,7 @@ def generate(call: Call, limits: Limits) -> Kernel:
     inputs = {node: arrays[node] for node in call.inputs}
     outputs = {member.node: arrays.get(member.node) or arrays[call.reuse[member.node]] for member in group.outputs}
     scalars = {node: i for i, node in enumerate(call.scalars)}
-    writer = Writer(code, group, inputs, outputs, scalars, call.guarded)
+    writer = Writer(code, group, inputs, outputs, scalars, call.is_rehearsal)
     if group.tile and group.tile.matrix_threads:
         write_matrix_contraction(writer)
     elif group.skeleton == "attention" and suits_tensor_cores(group.members[0].node, limits):
@@ -115,10 +115,9 @@ def generate(call: Call, limits: Limits) -> Kernel:
         raise RuntimeError(
             f"{_name(group)} is too large: this driver ends a thread's loops after {limits.loop_steps:,} steps"
         )
-    checks = call.guarded or any(node.op is Op.CHECK for node in group.nodes)
     return Kernel(
-        name=_name(group),
-        buffers=(*arrays.values(), *([FAULT] if checks else [])),
+        name=f"rehearse_{_name(group)}" if call.is_rehearsal else _name(group),
+        buffers=(*arrays.values(), *([FAULT] if group.checks or group.commits else [])),
         shared=tuple(code.shared),
         scalars=len(scalars),
         threads=code.threads,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Literal, NamedTuple
@@ -22,6 +23,7 @@ class Member(NamedTuple):
     node: Node
     per_column: bool = False
     in_place: bool = False  # an UPDATE or SCATTER that writes only its slice, into the buffer of its base
+    guarded: bool = False  # an in-place member that stands for a COMMIT: after a bad index it stores nothing
     first_row: int = 0  # an in-place member may have fewer elements than there are rows
 
     @property
@@ -46,6 +48,32 @@ class Group:
     @property
     def reductions(self) -> list[Node]:
         return [member.node for member in self.members if member.node.op is Op.REDUCE]
+
+    @property
+    def commits(self) -> list[Node]:
+        """The writes that a bad index holds back."""
+        return [m.node for m in self.members if m.guarded] + [node for node in self.nodes if node.op is Op.COMMIT]
+
+    @property
+    def checks(self) -> list[Node]:
+        return [node for node in self.nodes if node.op is Op.CHECK]
+
+    @property
+    def common_checks(self) -> list[Node]:
+        """The checks that every thread can make for itself: of one index, which no reduction here gives."""
+        reductions = {node for node in self.nodes if node.op is Op.REDUCE}
+        found = [node for node in self.checks if node.size == 1 and reductions.isdisjoint(self.sources([node]))]
+        return sorted(found, key=lambda node: node.serial)
+
+    def sources(self, nodes: Iterable[Node]) -> set[Node]:
+        """`nodes`, and all that this kernel computes or loads for them."""
+        seen, todo = set(), list(nodes)
+        while todo:
+            node = todo.pop()
+            if node not in seen:
+                seen.add(node)
+                todo += node.srcs if node in self.nodes else ()
+        return seen
 
     def element(self, row: Expr, column: Expr) -> Expr:
         """The position in a per-column member."""

@@ -55,10 +55,11 @@ class Array(NamedTuple):
     shared: bool = False
 
 
-# Present in kernels that check indices. It holds (the size + 1, the index) of a failed check until the host reads
-# it, and then whether a check has failed in this run of the plan.
+# Present in kernels that check indices or commit. It holds (the size + 1, the index) of a failed check, until the host
+# has read it.
 FAULT = Array("fault", dtypes.uint32, 4)
-FAULT_SIZE, FAULT_INDEX, FAULT_NOW = range(3)
+FAULT_SIZE, FAULT_INDEX = range(2)
+FAULT_OPS = (Op.CHECK, Op.COMMIT)
 
 
 class Do(Enum):

@@ -45,5 +45,5 @@ def write_scatter(writer: Writer) -> None:
                     term = code.select(in_run(offset), writer.value(values, at(offset)), literal(0, value.type))
                     code.assign(total, code.op(add, total, term))
             value = code.op(add, code.load(target, position), total)
-        with code.when(writer.may_store(node)):
+        with code.when(writer.may_store(writer.group.members[0])):
             code.store(target, position, value)

@@ -11,8 +11,8 @@ from lazygrad.kernels import index as ix
 from lazygrad.kernels.code import Code
 from lazygrad.kernels.evaluate import Evaluator
 from lazygrad.kernels.group import Group, Member
-from lazygrad.kernels.index import Expr
-from lazygrad.kernels.ir import FAULT, FAULT_NOW, TRUE, Array, Value, literal
+from lazygrad.kernels.index import ZERO, Expr
+from lazygrad.kernels.ir import FALSE, FAULT, FAULT_SIZE, TRUE, Array, Value, literal
 from lazygrad.ops.primitives import Op
 
 
@@ -34,18 +34,31 @@ class Writer(Evaluator):
         inputs: dict[Node, Array],
         outputs: dict[Node, Array],
         scalars: dict[Node, int],
-        guarded: frozenset[Node],
+        is_rehearsal: bool,
     ) -> None:
         super().__init__(code, inputs, scalars)
         self.group = group
         self.outputs = outputs
-        self.guarded = guarded  # outputs that overwrite a tensor, which a bad index must leave as it was
+        self.is_rehearsal = is_rehearsal
         self.flops = 0
-        if guarded:
-            self.healthy = code.declare("healthy", code.op(Op.EQ, code.load(FAULT, Expr(FAULT_NOW)), literal(0)))
+        self._common_checks, self._is_checking = group.common_checks, False
+        if group.commits:
+            self.healthy = code.declare("healthy", code.op(Op.EQ, code.load(FAULT, Expr(FAULT_SIZE)), literal(0)))
 
-    def may_store(self, node: Node) -> Value:
-        return self.healthy if self.healthy is not None and node in self.guarded else TRUE
+    def may_commit(self) -> Value:
+        """Whether no index is bad. All threads agree: any other check has run in an earlier kernel."""
+        assert self.healthy is not None
+        if not self._is_checking:  # a check may itself read a COMMIT
+            self._is_checking = True
+            for check in self._common_checks:
+                self.value(check, (ZERO,) * len(check.shape))
+            self._is_checking = False
+        return self.healthy
+
+    def may_store(self, member: Member) -> Value:
+        if self.is_rehearsal:
+            return FALSE
+        return self.may_commit() if member.guarded else TRUE
 
     def finish(self, runs: Sequence[Sequence[Spot]], per_column: bool = False) -> None:
         """Store the outputs of one level. A run is one spot, or four that may be neighbours."""
@@ -58,7 +71,7 @@ class Writer(Evaluator):
                     together = len({wanted for _, _, wanted in elements}) == 1
                     for batch in [elements] if together else [[element] for element in elements]:
                         positions, values, wanted = zip(*batch, strict=True)
-                        with self.code.when(self.code.all(wanted[0], self.may_store(member.node))):
+                        with self.code.when(self.code.all(wanted[0], self.may_store(member))):
                             self.code.write(self.outputs[member.node], positions, values)
 
     def _element(self, member: Member, spot: Spot) -> tuple[Expr, Value, Value]:

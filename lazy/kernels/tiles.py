@@ -101,8 +101,5 @@ def candidates(problem: Problem, limits: Limits) -> list[Tiling]:
     if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
         counts = [1]
     tiles = [tile for tile in TILES if bool(tile.matrix_threads) == tensor_cores and tile.shared_bytes <= room]
-    # A short sum keeps its epilogue, unless a few rows meet a large matrix and could not fill the device otherwise.
-    if sizes[3] <= SHORT_SUM and not (min(sizes[1:3]) <= 32 and max(sizes[1:3]) * sizes[3] >= 1 << 19):
-        counts = [1]
     tiles = [tile for tile in tiles if tile.threads <= limits.threads and tile.matrix_threads <= limits.matrix_threads]
     return sorted([Tiling(tile, n) for tile in tiles for n in counts], key=lambda tiling: _cost(tiling, sizes, limits))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lazygrad.graph.program import Program
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.cache import BoundedCache
+from lazygrad.runtime.doubts import Doubts
 
 PLAN_CACHE_STEPS = 600_000  # plans are weighed by their steps and statements, since their memory follows those
 
@@ -49,6 +50,8 @@ class Buffer:
     """The elements of one node, in row-major order. Its memory is freed when the last reference goes."""
 
     bounds: tuple[int, int] | None = None  # the least and greatest element, for integers that came from the host
+    # A copy that is on its way to the host: something that waits for the bytes, and where in them it starts.
+    mirror: tuple[Callable[[], bytes], int] | None = None
 
 
 class Executable(ABC):
@@ -77,6 +80,7 @@ class Backend(ABC):
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
         self.stats = Stats()
+        self.doubts = Doubts()
         self._plans: BoundedCache[Program, Executable] = BoundedCache(PLAN_CACHE_STEPS)
 
     def executable(self, program: Program) -> Executable:
@@ -104,7 +108,7 @@ class Backend(ABC):
 
     @abstractmethod
     def download(self, buffer: Buffer, size: int, dtype: DType) -> NDArray[Any]:
-        """A flat copy that the caller owns."""
+        """A flat copy that the caller owns. If a CHECK has failed since the last one, it raises that instead."""
 
     @abstractmethod
     def copy(self, buffer: Buffer) -> Buffer: ...

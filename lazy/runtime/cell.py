@@ -30,6 +30,7 @@ class Watcher(Protocol):
     def touched(self, cell: Cell) -> None:
         """Called before a cell is read or written."""
 
+    def is_input(self, cell: Cell) -> bool: ...
     def grad_read(self, tensor: Any) -> None: ...
     def grad_written(self, tensor: Any) -> None:
         """Called before `tensor._grad` is set."""
@@ -68,9 +69,15 @@ class Cell:
 
     def write(self, node: Node) -> None:
         assert node.shape == self.node.shape and node.dtype is self.node.dtype
-        if watching.watcher is not None:
-            watching.watcher.touched(self)
-        elif node.depth > MAX_DEPTH:
+        watcher = watching.watcher
+        if watcher is not None:
+            watcher.touched(self)
+        if node.doubt:
+            doubts = self.device._backend.doubts
+            # A value that is itself in doubt, or that lives only during a call under `jit`, is not worth keeping.
+            if doubts.is_doubtful(node) and (doubts.is_safe(self.node) if watcher is None else watcher.is_input(self)):
+                node = build.commit(node, self.node)
+        if watcher is None and node.depth > MAX_DEPTH:
             compute([node], self.device)
         self.node = node
 

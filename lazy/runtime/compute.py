@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import Node, computed, unshaped
 from lazygrad.graph.program import linearize
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.backend import Backend, integer_bounds
 from lazygrad.runtime.devices import Device, lock
+from lazygrad.runtime.doubts import drop_commits
 from lazygrad.runtime.interrupts import Uninterrupted
 
 
@@ -43,14 +44,23 @@ def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -
         if not roots:
             return
         program, order = linearize(roots)
-        executable = device._backend.executable(program)
+        backend = device._backend
+        if backend.doubts.failures:
+            backend.doubts.refuse_failed(order)
+        executable = backend.executable(program)
         buffer, scalar = Op.BUFFER, Op.SCALAR
         inputs = [node.payload for node in order if node.op is buffer]
         scalars = [node.payload for node in order if node.op is scalar]
-        with Uninterrupted(bool(executable.overwrites) and not device._backend.is_host):
-            results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
-            for step, result in zip(executable.outputs, results, strict=True):
-                order[step].become(result)
+        outputs = [order[step] for step in executable.outputs]
+        with Uninterrupted(bool(executable.overwrites) and not backend.is_host):
+            try:
+                results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
+            except IndexError:  # the host finds a bad index at once
+                drop_commits(order, {node for node in order if node.op is Op.CHECK})
+                raise
+            doubts = [0] * len(outputs) if backend.is_host else backend.doubts.resolve(order, outputs)
+            for node, result, doubt in zip(outputs, results, doubts, strict=True):
+                node.become(result, doubt)
         del order, program  # freed now, they are not there for the collector to walk
 
 
@@ -65,11 +75,24 @@ def upload_to(array: NDArray[Any], dtype: DType, backend: Backend) -> Node:
     with lock:
         buffer = backend.upload(array)
     buffer.bounds = integer_bounds(array)
-    return Node(Op.BUFFER, (), None, array.shape, dtype, buffer)
+    return computed(buffer, array.shape, dtype)
 
 
 def download(node: Node, device: Device) -> NDArray[Any]:
     """The value of `node` in its storage dtype, as an array that the caller owns."""
     with lock:
+        source, backend = unshaped(node), device._backend
+        doubts = backend.doubts
+        # A copy that set out earlier tells nothing of the checks since then.
+        is_underway = source.op is Op.BUFFER and source.payload.mirror is not None
         compute([node], device, will_read=True)
-        return device._backend.download(unshaped(node).payload, node.size, node.dtype).reshape(node.shape)
+        if doubts.failures:
+            doubts.refuse_failed([source])
+        try:
+            flat = backend.download(source.payload, node.size, node.dtype)
+        except IndexError as error:
+            doubts.note_failure(error)
+            raise
+        if node.size:  # or the device was not asked
+            doubts.note_clean_read(source.doubt if is_underway else doubts.runs)
+        return flat.reshape(node.shape)

@@ -199,18 +199,12 @@ def _run_once(
         tensor._grad = None if node is None else Tensor._wrap(node, tensor.device)
     cells: list[Cell] = [*recorder.inputs, *recorder.made, *(each.real._cell for each in recorder.arguments)]
     cells += [tensor._cell for tensor in (*results, *(tensor._grad for tensor, _ in grads)) if tensor is not None]
-    before = [
-        (cell, node)
-        for cell, node in (*recorder.inputs.items(), *recorder.made.items())
-        if cell.device._backend.is_host
-    ]
+    recorder.protect_new_state()
     recorder.forget_graph()
     try:
         for device in {cell.device for cell in cells}:
             compute([cell.node for cell in cells if cell.device is device], device)
     except IndexError:
-        for cell, node in before:
-            cell.node = node or cell.node
         _drop_grads(grads)
         raise
     return results

@@ -47,7 +47,6 @@ class Batch(NamedTuple):
 
     dispatches: Sequence[Any]  # from `bind`
     parameters: tuple[Any, bytes] | None = None  # what to write to a parameter buffer first
-    clears_fault: bool = False  # whether to forget that a check failed in an earlier run
     reads: Sequence[tuple[Memory, int]] = ()  # buffers to send to the host, with their bytes: multiples of 4
     is_short: bool = False  # whether it may wait to go with the next, while the device is busy
 
@@ -260,7 +259,7 @@ class PlanRunner(Executable):
             upload = None if written is not None and written[1] == data else (parameters.buffer, data)
             # Only a tuple is sure to hold the same numbers when it comes again.
             written, parameters.written = (scalars if isinstance(scalars, tuple) else [], data), None
-        batch, wait = Batch(dispatches, upload, self._plan.guards, reads, self._is_short), None
+        batch, wait = Batch(dispatches, upload, reads, self._is_short), None
         if backend.on_timed is None:
             *earlier, last = _split(batch, self._cuts)
             for part in earlier:

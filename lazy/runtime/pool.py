@@ -107,8 +107,6 @@ class Pool:
 
 
 class PooledBuffer(Buffer):
-    # A copy that is on its way to the host: something that waits for the bytes, and where in them it starts.
-    mirror: tuple[Callable[[], bytes], int] | None = None
     on_read: Callable[[], None] | None = None
 
     def __init__(self, memory: Memory, pool: Pool) -> None:

@@ -15,12 +15,11 @@ from numpy.typing import NDArray
 
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph import rows
-from lazygrad.graph.node import Node
+from lazygrad.graph.node import computed
 from lazygrad.kernels.attention import widest_head
 from lazygrad.kernels.ir import FAULT, Kernel
 from lazygrad.kernels.limits import Limits
 from lazygrad.ops.dtypes import DType, Number
-from lazygrad.ops.primitives import Op
 from lazygrad.runtime.backend import Buffer
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import download, upload
@@ -53,7 +52,7 @@ class _Function:
         if batch == self.batch:
             return self.first
         arguments = [
-            (Node(Op.BUFFER, (), None, (batch, *x._shape[1:]) if batched else x._shape, x.dtype, Buffer()), x.device)
+            (computed(Buffer(), (batch, *x._shape[1:]) if batched else x._shape, x.dtype), x.device)
             for x, batched in zip(self.example, self.batched, strict=True)
         ]
         try:

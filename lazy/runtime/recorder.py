@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from lazygrad.frontend.autograd import no_grad
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph import build
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import Node, computed, unshaped
 from lazygrad.ops.dtypes import Number
-from lazygrad.ops.primitives import Op
 from lazygrad.runtime.cell import Cell, watching
 from lazygrad.runtime.compute import compute
 
@@ -38,6 +37,7 @@ class Recorder:
     def __init__(self) -> None:
         self.arguments: list[Argument] = []
         self.inputs: dict[Cell, Node] = {}  # the cells that were there before, and what they held
+        # The cells that the call made, and the first value of each if no bad index can spoil that.
         self.made: weakref.WeakKeyDictionary[Cell, Node | None] = weakref.WeakKeyDictionary()
         self.grads_read: dict[int, tuple[Tensor, Cell | None]] = {}
         self.grads_written: dict[int, Tensor] = {}
@@ -69,8 +69,10 @@ class Recorder:
     # What the front end reports
 
     def created(self, cell: Cell) -> None:
-        # The numpy backend meets a bad index only as it runs, and new state must then fall back to its first value.
-        self.made[cell] = cell.node if cell.device._backend.is_host else None
+        self.made[cell] = cell.node if cell.device._backend.doubts.is_safe(cell.node) else None
+
+    def is_input(self, cell: Cell) -> bool:
+        return cell in self.inputs
 
     def touched(self, cell: Cell) -> None:
         if cell not in self.inputs and cell not in self.made:
@@ -133,8 +135,15 @@ class Recorder:
         grads = [cell for _, cell in self.grads_read.values() if cell is not None and cell not in self.closed_over]
         return grads + [cell for cell in self.inputs if cell in self.closed_over]
 
+    def protect_new_state(self) -> None:
+        """After a bad index, a tensor that the call made and left behind falls back on its first value."""
+        for cell, first in self.made.items():
+            if first is not None and not cell.device._backend.doubts.is_safe(cell.node):
+                cell.node = build.commit(cell.node, first)
+
     def forget_graph(self) -> None:
         """Let go of the inputs' old values, so that a plan may overwrite them."""
+        self.made.clear()
         self.inputs, self.arguments, self._buffers, self._families = {}, [], set(), {}
 
     def finish(self) -> None:
@@ -149,8 +158,8 @@ class Recorder:
 
 def copied(cell: Cell) -> Node:
     """A node with a copy of a computed cell's buffer."""
-    node = cell.node
-    return Node(Op.BUFFER, (), None, node.shape, node.dtype, cell.device._backend.copy(unshaped(node).payload))
+    node, source = cell.node, unshaped(cell.node)
+    return computed(cell.device._backend.copy(source.payload), node.shape, node.dtype, source.doubt)
 
 
 def grad_cell(tensor: Tensor) -> Cell | None:

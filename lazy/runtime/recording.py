@@ -10,7 +10,7 @@ from typing import Any
 
 from lazygrad.frontend.autograd import no_grad
 from lazygrad.frontend.tensor import Tensor
-from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.node import Node, computed, unshaped
 from lazygrad.graph.program import linearize
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import Number
@@ -64,9 +64,10 @@ class Recording:
         self._only_read = pinned
 
         results = [*outputs, *(node for _, node in grads if node is not None), *(cells[i].node for i in self._written)]
-        self._results = [(node.shape, node.dtype) for node in results]
+        self._results = [(node.shape, node.dtype, not device._backend.doubts.is_safe(node)) for node in results]
         self._outputs = range(len(outputs))
         program, nodes = linearize(distinct_roots(results))
+        self._checks = any(node.op is Op.CHECK for node in nodes) and not device._backend.is_host
         owner = {unshaped(recorder.inputs[cell]): i for i, cell in enumerate(cells)}
         buffers = [node for node in nodes if node.op is _BUFFER]
         # Each input is a cell's buffer, or past those one that the function made, which never changes.
@@ -139,6 +140,10 @@ class Recording:
         if any([node.op is not _BUFFER for node in nodes]):
             compute(nodes, device)
             nodes = [unshaped(node) for node in nodes]
+        doubts = device._backend.doubts
+        if doubts.failures:
+            doubts.refuse_failed(nodes)
+        doubt = 0 if self._checks else max([node.doubt for node in nodes], default=0)
         buffers = [node.payload for node in (*nodes, *self._frozen)]
         del nodes
         for i in self._overwritten:
@@ -153,14 +158,14 @@ class Recording:
         for tensor, _ in graded:
             tensor._grad = None
         try:
-            computed = self._executable.run(inputs, scalars, self._outputs)
+            made = self._executable.run(inputs, scalars, self._outputs)
         except BaseException:
             for tensor, grad in needed:
                 tensor._grad = grad
             raise
-        results = iter(
-            [Node(_BUFFER, (), None, *form, buffer) for form, buffer in zip(self._results, computed, strict=False)]
-        )
+        doubt = doubts.next_run() if self._checks else doubt
+        pairs = zip(self._results, made, strict=False)
+        results = iter([computed(each, shape, dtype, doubt * inherits) for (shape, dtype, inherits), each in pairs])
         outputs = [Tensor._wrap(next(results), device) for _ in self._outputs]
         for tensor, is_set in graded:
             tensor._grad = Tensor._wrap(next(results), device) if is_set else None

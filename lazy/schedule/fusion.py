@@ -12,7 +12,7 @@ from math import prod
 from lazygrad.graph.node import Node, unshaped
 from lazygrad.kernels.group import Group, Member, Skeleton, part_length, reduced_index
 from lazygrad.kernels.index import ZERO, Expr, unflatten
-from lazygrad.kernels.ir import literal
+from lazygrad.kernels.ir import FAULT_OPS, literal
 from lazygrad.kernels.limits import Limits
 from lazygrad.kernels.probe import Probe
 from lazygrad.ops.primitives import Op
@@ -77,7 +77,7 @@ def _is_whole(group: Group) -> bool:
 
 def _new_group(work: Work) -> Group:
     node = work.node
-    member = Member(node, in_place=work.in_place)
+    member = Member(node, in_place=work.in_place, guarded=work.guarded)
     if node.op is Op.REDUCE:
         group = Group("contraction" if work.tile else "reduce", node.size, part_length(node), work.tile)
     else:
@@ -183,7 +183,7 @@ class _Fuser:
         members, nodes = [member.node for member in group.members], group.nodes | work.body.nodes
         stored = [member for member in members if not self._stays_inside(member, work)]
         buffers = {*group.inputs, *work.body.loads.difference(members), *stored, work.node}
-        needs_fault_buffer = any(node.op in (Op.CHECK, Op.UPDATE) for node in nodes)
+        needs_fault_buffer = any(node.op in FAULT_OPS or node.op is Op.UPDATE for node in nodes)
         if bindings(buffers, self.limits) + needs_fault_buffer > self.limits.bindings:
             return "one kernel for both would need too many buffers"
         return "one kernel for both would be too long" if len(nodes) > MAX_NODES else None

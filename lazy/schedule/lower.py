@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lazygrad.graph import build
 from lazygrad.graph.build import Span
 from lazygrad.graph.node import Node
-from lazygrad.graph.program import Program, in_order
+from lazygrad.graph.program import Program, Step, in_order
 from lazygrad.kernels import scatter
 from lazygrad.kernels.group import as_product
 from lazygrad.kernels.index import ceil_div
@@ -27,13 +27,18 @@ class Lowered:
     nodes: list[Node]  # each after those that it reads; a BUFFER's or SCALAR's payload is its place among its kind
     steps: list[Node]  # the node for each step of the program
     scalars: list[Node]
+    guarded: set[Node]  # slice updates and scatters that stand for a COMMIT of themselves
 
 
 def lower(program: Program, limits: Limits) -> Lowered:
     steps: list[Node] = []
     leaves: dict[Op, list[Node]] = {Op.BUFFER: [], Op.SCALAR: []}
     padded: dict[Node, Node] = {}
+    guarded: set[Node] = set()
     for op, numbers, arg, shape, dtype in program.steps:
+        is_guarded = op is Op.COMMIT and _writes_into(program.steps[numbers[0]], numbers[1])
+        if is_guarded:
+            op, numbers, arg, _, _ = program.steps[numbers[0]]
         srcs = tuple([steps[number] for number in numbers])
         node = Node(op, srcs, arg, shape, dtype)
         if op in leaves:
@@ -50,7 +55,14 @@ def lower(program: Program, limits: Limits) -> Lowered:
             node = _REWRITES[op](node, limits)
             node = node if node.op is op else build.store(node)
         steps.append(node)
-    return Lowered(in_order([steps[root] for root in program.roots]), steps, leaves[Op.SCALAR])
+        while is_guarded and node is not srcs[0]:  # a long scatter has become several
+            guarded.add(node)
+            node = node.srcs[0]
+    return Lowered(in_order([steps[root] for root in program.roots]), steps, leaves[Op.SCALAR], guarded)
+
+
+def _writes_into(step: Step, base: int) -> bool:
+    return step[0] in (Op.UPDATE, Op.SCATTER) and step[1][0] == base
 
 
 def _int(value: int) -> Node:

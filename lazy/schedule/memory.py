@@ -37,22 +37,12 @@ def _copy_of(base: Node, member: Member, storage: Storage) -> Group:
     return Group("map", base.size, members=[Member(copy)], inputs={base: None}, nodes={copy}, outputs=[Member(copy)])
 
 
-def _checked(group: Group) -> set[Node]:
-    """What the group's checks of indices read. Spare threads repeat a neighbour's check, so it must not change."""
-    seen, todo = set(), [node for node in group.nodes if node.op is Op.CHECK]
-    while todo:
-        node = todo.pop()
-        if node not in seen:
-            seen.add(node)
-            todo += node.srcs if node in group.nodes else ()
-    return seen
-
-
 def _overwrites(group: Group, dying: set[Node], storage: Storage) -> Reuse:
     """Pair outputs with inputs that are read for the last time, and only where that output is written."""
     outputs = [member for member in group.outputs if not member.in_place]
     fitting = {(member.node.size, member.node.dtype) for member in outputs}
-    dying = {node for node in dying if (node.size, node.dtype) in fitting} - _checked(group)
+    # Spare threads repeat a neighbour's check of an index, so what that reads must not change.
+    dying = {node for node in dying if (node.size, node.dtype) in fitting} - group.sources(group.checks)
     if not dying or group.skeleton not in ("map", "reduce", "contraction"):
         return {}
     levels: dict[Node, set[bool | None]] = defaultdict(set)  # per_column for a read at that level's own position

@@ -27,6 +27,7 @@ class Work:
     node: Node
     body: Inlined
     in_place: bool = False
+    guarded: bool = False
     tile: Tile | None = None
     redone: list[Node] = field(default_factory=list)
 
@@ -78,7 +79,7 @@ def _redo_statistics(work: Work, storage: Storage, limits: Limits) -> None:
         nodes |= storage.bodies[node].nodes
         loads = (loads | storage.bodies[node].loads) - set(redone)
     body = Inlined(frozenset(nodes), frozenset(loads))
-    fits = bindings([*loads, work.node], limits) + body.checks <= limits.bindings and len(redone) <= MAX_REDONE
+    fits = bindings([*loads, work.node], limits) + body.uses_fault <= limits.bindings and len(redone) <= MAX_REDONE
     if fits and any(node.op is Op.REDUCE for node in redone):
         work.body, work.redone = body, redone[::-1]
 
@@ -111,7 +112,7 @@ def list_work(nodes: list[Node], storage: Storage, limits: Limits, choose: Choos
             if node.op is Op.REDUCE:
                 works += _settle(node, storage, limits, choose)
             else:
-                works.append(Work(node, storage.bodies[node], node in storage.in_place))
+                works.append(Work(node, storage.bodies[node], node in storage.in_place, node in storage.guarded))
     needed, live = set(storage.kept), []
     for work in reversed(works):
         if work.node in needed:

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from lazygrad.graph.node import Node, unshaped
 from lazygrad.kernels.group import as_product
+from lazygrad.kernels.ir import FAULT_OPS
 from lazygrad.kernels.limits import Limits
 from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
+from lazygrad.schedule.lower import Lowered
 
 CHEAP = 6  # work that is better done twice than stored
 MODEST = 24  # work that is better done twice than given a kernel, or much memory, of its own
@@ -48,8 +50,8 @@ class Inlined(NamedTuple):
         return sum(_COSTS.get(node.op, 1) for node in self.nodes if not _widens(node))
 
     @property
-    def checks(self) -> bool:
-        return any(node.op is Op.CHECK for node in self.nodes)
+    def uses_fault(self) -> bool:
+        return any(node.op in FAULT_OPS for node in self.nodes)
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Storage:
     reasons: dict[Node, str] = field(default_factory=dict)  # the nodes to store, and why
     bodies: dict[Node, Inlined] = field(default_factory=dict)  # what computing each of them takes
     in_place: set[Node] = field(default_factory=set)  # those that write into the buffer of their base
+    guarded: set[Node] = field(default_factory=set)  # those of them that stand for a COMMIT
     kept: set[Node] = field(default_factory=set)  # results and inputs that must outlive the plan
 
     def __contains__(self, node: object) -> bool:
@@ -101,7 +104,7 @@ class _Marker:
                 continue
             base = node.srcs[0]
             below = 0 if base.op is Op.EXPAND and base.srcs[0].op in (Op.CONST, Op.SCALAR) else pads.get(base, MAX_PADS)
-            if node.op is Op.UPDATE and below < MAX_PADS:
+            if node.op is Op.UPDATE and below < MAX_PADS and node not in self.storage.guarded:
                 pads[node] = below + 1
             else:
                 self.storage.in_place.add(node)
@@ -157,7 +160,7 @@ class _Marker:
         return Inlined(nodes, frozenset().union(*[part.loads for part in parts]))
 
     def _fits(self, node: Node, body: Inlined) -> bool:
-        needs_fault_buffer = node in self.storage.in_place or body.checks
+        needs_fault_buffer = node in self.storage.in_place or body.uses_fault
         # A node too large for any buffer can only be inlined, and then it is its readers that must fit.
         own = [node] if node.nbytes <= self.limits.buffer_bytes and node not in self.products else []
         return bindings([*body.loads, *own], self.limits) + needs_fault_buffer <= self.limits.bindings
@@ -173,7 +176,7 @@ class _Marker:
                 todo += src.srcs
                 continue
             inlined = self.inlined[src]
-            saved = bindings(inlined.loads, self.limits) + inlined.checks - bindings([src], self.limits)
+            saved = bindings(inlined.loads, self.limits) + inlined.uses_fault - bindings([src], self.limits)
             if saved > 0:
                 choices.append((saved, src.serial, src))
         if choices:
@@ -190,14 +193,15 @@ class _Marker:
             return "it takes half the memory of the product that it rounds"
         if _reorders(node) and sum(map(_reorders, body.nodes)) > MAX_REORDERS and _is_no_larger(node, body):
             return "its index arithmetic is long enough"
+        if node.op is Op.COMMIT and node in self.held:
+            return "a live tensor needs it"  # left lazy, it would meet a bad index at every read
         demand = self.demand.get(node, ONCE)
         if demand == ONCE or node.op in MOVEMENT:
             return None
         cost, size = body.cost, node.size
         if body.loads and size > 4 * max(load.size for load in body.loads) and cost <= MODEST and demand != OPERAND:
             return None  # it is far larger than what it is made from
-        # A checked index stays lazy, so that the plan which updates the weights checks it too.
-        if node in self.held and not (body.checks and node.dtype.kind != "float" and cost <= CHEAP):
+        if node in self.held:
             pinned = sum(load.nbytes for load in body.loads if load not in self.held)
             if cost > (CHEAP if size > 1 else MODEST) or 2 * pinned >= node.nbytes:
                 return "a live tensor needs it"
@@ -247,8 +251,9 @@ def _is_normalized_vector(node: Node, body: Inlined) -> bool:
     return node.size <= SHORT_VECTOR and any(load.size == 1 and load.op is Op.REDUCE for load in body.loads)
 
 
-def choose_storage(nodes: list[Node], roots: list[Node], held: set[Node], limits: Limits) -> Storage:
+def choose_storage(lowered: Lowered, roots: list[Node], held: set[Node], limits: Limits) -> Storage:
     """`held` are the nodes that something outside the plan refers to."""
+    nodes = lowered.nodes
     # A held node that lowering left out, such as the MUL of a matrix product, still holds its operands.
     present = set(nodes)
     held, absent = held.difference(roots), list(held - present)
@@ -261,6 +266,7 @@ def choose_storage(nodes: list[Node], roots: list[Node], held: set[Node], limits
         if node in held and node.op in MOVEMENT:
             held.update(node.srcs)
     marker = _Marker(nodes, roots, held.union(roots), limits)
+    marker.storage.guarded = lowered.guarded
     marker.mark_required()
     marker.find_demand()
     while marker.mark_costly():

@@ -80,7 +80,7 @@ class SGD(_Descent):
             return grad
         velocity: Tensor | None = state.get("momentum_buffer")
         if velocity is None:
-            velocity = state["momentum_buffer"] = grad.clone()
+            velocity = state["momentum_buffer"] = lg.zeros_like(grad).copy_(grad)  # a bad index leaves the zeros
         else:
             velocity.copy_(velocity * momentum + grad * (1 - dampening))
         return grad + velocity * momentum if group["nesterov"] else velocity

@@ -106,7 +106,7 @@ class ChromiumBackend(KernelBackend):
     def submit(self, batch):
         if batch.parameters:
             self._write(*batch.parameters)
-        self.commands += [["clear", self.fault, 8, 4]] * batch.clears_fault + list(batch.dispatches)
+        self.commands += batch.dispatches
 
     def time(self, batch):
         raise RuntimeError("this device cannot be profiled")
