@@ -213,6 +213,15 @@ class Program(random.Random):
     def read(self, variable):
         self.emit(f"{'read_exactly' if variable.storage.exact else 'read'}({variable})")
 
+    def backward(self, x):
+        weights = f"data({x.shape}, 'float32', {self.randrange(1000)})"
+        self.emit(f"({x} * {weights}).sum().backward(retain_graph=True)")
+        if self.chance(0.3):
+            self.emit(f"realize({', '.join(f'{leaf}.grad' for leaf in self.leaves if leaf.tensor.grad is not None)})")
+        for leaf in self.sample(self.leaves, len(self.leaves)):  # one at a time, so a plan leaves work for the next
+            if leaf.tensor.grad is not None and self.chance(0.7):
+                self.emit(f"read({leaf}.grad)")
+
     def realize(self, variables):
         self.emit(f"realize({', '.join(str(each) for each in variables if each in self.variables)})")
 

@@ -16,7 +16,7 @@ FLAVOURS = (
     Flavour("gradients", leaf_shares=(0.8,)),
     Flavour("functions", few_sizes=True, leaf_shares=(0,), longest=50),
     Flavour("non-finite", own_share=1, leaf_shares=(0,), non_finite=True),
-    Flavour("skeletons", leaf_shares=(0, 0.7, 1), longest=20),
+    Flavour("skeletons", leaf_shares=(0, 0.7, 1), longest=24),
     Flavour("writes", few_sizes=True, leaf_shares=(0, 0, 0.25), longest=60),
     Flavour("large", own_share=1, longest=14, max_elements=300_000),
 )
@@ -33,8 +33,11 @@ def _add_statement(p):
     weights = [weight * flavours.count(p.flavour.name) if own else weight for _, weight, flavours in KINDS]
     p.used = []
     p.choices(KINDS, weights)[0][0](p)
+    latest = p.variables[-1:]
+    if p.flavour.name == "skeletons" and p.used and latest and latest[0].tensor.requires_grad and p.chance(0.7):
+        p.backward(latest[0])
     # What the program no longer names may be fused away, or overwritten.
-    needed = p.leaves + [each for function in p.functions for each in function.state] + p.variables[-1:]
+    needed = p.leaves + [each for function in p.functions for each in function.state] + latest
     for variable in p.used:
         if variable not in needed and p.chance(0.5):
             p.drop(variable)

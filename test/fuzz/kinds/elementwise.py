@@ -81,7 +81,7 @@ def cast(p):
     p.result(f"{x}.detach().to(lib.{dtype})")
 
 
-@kind(1)
+@kind(1, "writes")
 def crowd(p):
     """More operands than a kernel may bind, or more steps than it may hold."""
     x = p.operand("float", rank=1)
@@ -93,6 +93,7 @@ def crowd(p):
         f"lib.stack([{x}, *{many}]).sum(0)",
         f"sum([{x}.roll(i, -1) * (i % 2) for i in range({count})])",
     ]
+    forms.append(f"sum([{x} * (i % 3 - 1) for i in range({5 * count})])")
     p.result(p.choice(forms))
 
 

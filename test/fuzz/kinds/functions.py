@@ -6,14 +6,9 @@ from fuzz.kinds.elementwise import SMOOTH
 from fuzz.state import Function, Storage, kind
 
 
-@kind(4, "gradients", "skeletons", "skeletons", "large")
+@kind(4, "gradients", "large")
 def backward(p):
-    x = p.operand("float", test=lambda variable: variable.tensor.requires_grad)
-    weights = f"data({x.shape}, 'float32', {p.randrange(1000)})"
-    p.emit(f"({x} * {weights}).sum().backward(retain_graph=True)")
-    for leaf in p.sample(p.leaves, len(p.leaves)):  # one at a time, so each plan leaves work for the next
-        if leaf.tensor.grad is not None and p.chance(0.7):
-            p.emit(f"read({leaf}.grad)")
+    p.backward(p.operand("float", test=lambda variable: variable.tensor.requires_grad))
 
 
 @kind(1, "gradients")

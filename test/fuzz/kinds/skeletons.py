@@ -103,11 +103,15 @@ def fresh_matmul(p):
 @kind(2, "skeletons", "writes")
 def project(p):
     """One step of decoding: a normalized vector times a matrix, with parts of the result written into caches."""
-    k, n = p.pick(4, 12, 33, 64, 200, 1000), p.pick(3, 12, 48, 130, 1200)
+    k = p.pick(4, 12, 33, 64, 200, 1000)
+    n = p.pick(k, 3, 12, 48, 130, 1200)
     x = p.shaped(p.pick((k,), (1, k), (1, 1, k)), "float32", gradient=False)
     weight = p.shaped((n, k), "float32", gradient=False)
     vector = p.pick(f"F.layer_norm({x}, ({k},), eps=0.5)", f"{x}.softmax(-1)", f"({x} - {x}.amax(-1, keepdim=True))", x)
-    y = p.result(f"F.linear({vector}, {weight}) / 8", exact=False)
+    residual = p.pick("", f" + data({n}, 'float32', 1)", f" + {x}.mean(-1, keepdim=True)", f" + {x}" * (n == k))
+    y = p.result(f"F.linear({vector}, {weight}) / 8{residual}", exact=False)
+    if p.chance(0.5):
+        p.drop(x)
     for _ in range(p.randint(0, 2)):
         length = p.pick(1, n // 3, n // 3, n)
         cache = p.data((3, length), "float32", gradient=False)
