@@ -18,6 +18,9 @@ CODECS = {
     dtypes.bfloat16: ("bitcast<f32>({} << 16u)", "bfloat16_bits({})"),
 }
 
+MOST_SHARED = 31  # workgroup variables in one Metal kernel
+HOLDER = "scratch"  # the struct that holds them where there would be more
+
 _Functions = dict[str, tuple[str, str]]  # each kind of function's head and body
 
 
@@ -28,6 +31,7 @@ class Layout:
     array: Array
     windows: int  # bindings
     window_bytes: int
+    prefix: str = ""  # before its name in an expression
     vectors: bool = False  # whether it is read or written four elements at a time
     written: bool = False
     single_stores: bool = False
@@ -57,21 +61,23 @@ class Layout:
 
     @property
     def names(self) -> list[str]:
-        return [self.array.name] if self.windows == 1 else [f"{self.array.name}_{i}" for i in range(self.windows)]
+        name = self.prefix + self.array.name
+        return [name] if self.windows == 1 else [f"{name}_{i}" for i in range(self.windows)]
 
     def load(self, position: str, width: int) -> str:
-        name = self.array.name
         if not self.is_plain:
-            return f"load{width}_{name}({position})"
+            return f"load{width}_{self.array.name}({position})"
+        name = self.prefix + self.array.name
         return f"{name}[{position}]" if width == self.words else f"{name}[{position} >> 2u][{position} & 3u]"
 
     def store(self, position: str, value: str, width: int) -> str:
-        name = self.array.name
-        return f"{name}[{position}] = {value};" if self.is_plain else f"store{width}_{name}({position}, {value});"
+        if not self.is_plain:
+            return f"store{width}_{self.array.name}({position}, {value});"
+        return f"{self.prefix}{self.array.name}[{position}] = {value};"
 
     def store_lane(self, position: str, lane: str, value: str) -> str:
         if self.is_plain:
-            return f"{self.array.name}[{position}][{lane}] = {value};"
+            return f"{self.prefix}{self.array.name}[{position}][{lane}] = {value};"
         return self.store(f"{position} * 4u + {lane}", value, 1)
 
     def _in_window(self, statement: Callable[[str], str]) -> str:
@@ -150,6 +156,9 @@ def layouts(kernel: Kernel, limits: Limits, lane_stores: bool) -> dict[str, Layo
         array.name: Layout(array, limits.windows(array.size * array.dtype.itemsize), limits.binding_bytes)
         for array in (*kernel.buffers, *kernel.shared)
     }
+    if len(kernel.shared) > MOST_SHARED:
+        for array in kernel.shared:
+            result[array.name].prefix = f"{HOLDER}."
     for statement in walk(kernel.body):
         if statement.op in (Do.LOAD, Do.STORE, Do.STORE_LANE):
             layout, width = result[statement.detail.name], (statement.result or statement.args[-1]).width

@@ -1,18 +1,24 @@
 // Functions that kernels call. Each is printed only where it is used.
 // WGSL leaves inf and NaN to the driver, and its built-in functions may be coarse, so most of them are wrapped.
+// The printer declares `zero_bits`. It is 0, and in a kernel with something to hide the compiler cannot know that.
 
-// inf and NaN have no literal.
+// x, rounded, with nothing known about how it was made or whether it is finite.
+fn hidden(x: f32) -> f32 {
+  return from_bits(bitcast<u32>(x));
+}
+
+// inf and NaN have no literal. This adds because hiding twice must not cancel, as ^ would, or merge, as | would.
 fn from_bits(bits: u32) -> f32 {
-  return bitcast<f32>(bits);
+  return bitcast<f32>(bits + zero_bits);
 }
 
 // Drivers fold x != x to false, so test the bits.
 fn is_nan(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u;
+  return (bitcast<u32>(x) & 0x7fffffffu) > (0x7f800000u + zero_bits);
 }
 
 fn is_finite(x: f32) -> bool {
-  return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u;
+  return (bitcast<u32>(x) & 0x7fffffffu) < (0x7f800000u + zero_bits);
 }
 
 fn is_negative(x: f32) -> bool {
@@ -35,16 +41,17 @@ fn min_f32(a: f32, b: f32) -> f32 {
   return nan_if(min(a, b), is_nan(a) | is_nan(b));
 }
 
-// GPUs multiply by a reciprocal. One correction makes 110.0 / 55.0 exactly 2.
+// GPUs multiply by a reciprocal, which is flushed to 0 beyond 2^126. One correction makes 110.0 / 55.0 exactly 2.
 fn div_f32(a: f32, b: f32) -> f32 {
-  let rough = a / b;
+  let scale = select(1.0, 0.25, abs(b) > 8.0e37);
+  let rough = hidden(hidden(a * scale) / hidden(b * scale));
   let step = fma(-rough, b, a) / b;
   let both_zero = ((bitcast<u32>(a) | bitcast<u32>(b)) << 1u) == 0u;
-  return nan_if(select(rough, rough + step, is_finite(step) & (step != 0.0)), both_zero);
+  return nan_if(select(rough, hidden(rough + step), is_finite(step) & (abs(step) < abs(rough))), both_zero);
 }
 
 fn sqrt_f32(x: f32) -> f32 {
-  let rough = sqrt(x);
+  let rough = hidden(sqrt(x));
   let step = fma(-rough, rough, x) / (2.0 * rough);
   return select(rough, rough + step, is_finite(step));
 }
@@ -110,8 +117,9 @@ fn phase_of(x: f32) -> u32 {
 // sin(x + quarters * pi / 2). pi / 2 is taken off in three pieces, so large angles keep their digits.
 fn sine_from(x: f32, quarters: i32) -> f32 {
   var k = round(x * 0.636619772);
-  var r = clamp(fma(k, -7.549789954e-8, fma(k, -4.837512969970703e-4, fma(k, -1.5703125, x))), -1.0, 1.0);
-  if abs(x) >= 8192.0 {
+  var r = hidden(fma(k, -4.837512969970703e-4, hidden(fma(k, -1.5703125, x))));
+  r = clamp(fma(k, -7.549789954e-8, r), -1.0, 1.0);
+  if (abs(x) >= 8192.0) {
     let phase = phase_of(x);
     let nearest = (phase + 0x20000000u) >> 30u;
     k = f32(nearest);
@@ -136,7 +144,7 @@ fn cos_f32(x: f32) -> f32 {
 fn atan2_f32(y: f32, x: f32) -> f32 {
   let small = min(abs(x), abs(y));
   let large = max(abs(x), abs(y));
-  let ratio = select(select(small / large, 1.0, small == large), 0.0, small == 0.0);
+  let ratio = select(select(div_f32(small, large), 1.0, small == large), 0.0, small == 0.0);
   let is_steep = ratio > 0.41421356;
   let t = select(ratio, (ratio - 1.0) / (ratio + 1.0), is_steep);
   let s = t * t;
@@ -182,7 +190,7 @@ fn rem_f32(a: f32, b: f32) -> f32 {
   for (var left = (x >> 23u) - (y >> 23u); left > 0u; left -= min(left, 8u)) {
     rest = (rest << min(left, 8u)) % divisor;
   }
-  return with_sign(f32(rest) * 1.1920928955078125e-7 * bitcast<f32>(y & 0x7f800000u), a);
+  return with_sign(hidden(f32(rest) * 1.1920928955078125e-7) * bitcast<f32>(y & 0x7f800000u), a);
 }
 
 fn div_u32(a: u32, b: u32) -> u32 {

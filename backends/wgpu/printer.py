@@ -10,7 +10,8 @@ from importlib.resources import files
 
 import numpy as np
 
-from lazygrad.backends.wgpu.arrays import CODECS, Layout, layouts
+from lazygrad.backends.wgpu.arrays import CODECS, HOLDER, MOST_SHARED, Layout, layouts
+from lazygrad.backends.wgpu.hiding import operands_to_hide
 from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import ceil_div
 from lazygrad.kernels.ir import Do, Kernel, Statement, Type, Value, walk
@@ -61,8 +62,8 @@ def _cast(source: Value, arg: str, type: str) -> str:
 class _Printer(Printer):
     forms = _FORMS
 
-    def __init__(self, arrays: dict[str, Layout]) -> None:
-        self.arrays = arrays
+    def __init__(self, arrays: dict[str, Layout], to_hide: dict[str, int], fast_math: bool) -> None:
+        self.arrays, self.to_hide, self.fast_math = arrays, to_hide, fast_math
 
     def integer(self, number: int, type: Type) -> str:
         return f"{number}{type[0]}" if number >= 0 else f"i32({number})"
@@ -84,7 +85,12 @@ class _Printer(Printer):
             # An operation on literals alone is evaluated by the compiler, which refuses any overflow.
             lines.append(f"let {result.name}_of = {args[0]};")
             args[0] = f"{result.name}_of"
-        return [*lines, f"let {result.name} = {self._expression(statement, result, args)};"]
+        if (place := self.to_hide.get(result.name)) is not None:
+            args[place] = f"hidden({args[place]})"
+        expression = self._expression(statement, result, args)
+        if self.fast_math and isinstance(statement.op, Op) and result.type == "f32" and result.width == 1:
+            expression = f"hidden({expression})"
+        return [*lines, f"let {result.name} = {expression};"]
 
     def act(self, statement: Statement, args: list[str]) -> list[str]:
         op, _, values, detail, _ = statement
@@ -121,8 +127,6 @@ class _Printer(Printer):
             return _cast(values[0], args[0], result.type)
         if op in COMPARISONS and values[0].type == "f32":
             return _float_comparison(op, values, args)
-        if op is Op.SUB and result.type == "f32" and values[0] == values[1]:
-            return f"nan_if(0.0, !is_finite({args[0]}))"  # drivers fold x - x to 0
         return self.formula(op, result.type, values, args)
 
 
@@ -138,27 +142,47 @@ def _called(text: str, available: dict[str, str]) -> list[str]:
     return list(found.values())[::-1]
 
 
-def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False) -> str:
-    """Its bindings are the windows of each buffer in order, then the parameters if there are any."""
-    arrays = layouts(kernel, limits, lane_stores)
-    head, functions = [], dict(_prelude())
-    for layout in arrays.values():
-        functions |= layout.functions()
-        if not layout.array.shared:
-            access = "read_write" if layout.written else "read"
-            head += [f"var<storage, {access}> {name}: array<{layout.entry}>;" for name in layout.names]
+def _declarations(kernel: Kernel, arrays: dict[str, Layout]) -> list[str]:
+    bindings = [
+        f"var<storage, {'read_write' if layout.written else 'read'}> {name}: array<{layout.entry}>;"
+        for layout in [arrays[array.name] for array in kernel.buffers]
+        for name in layout.names
+    ]
     if kernel.scalars:
-        head.append(f"var<uniform> parameters: array<vec4<u32>, {ceil_div(kernel.scalars, 4)}>;")
-    head = [f"@group(0) @binding({i}) {line}" for i, line in enumerate(head)]
-    for array in kernel.shared:
-        layout = arrays[array.name]
-        head.append(f"var<workgroup> {array.name}: array<{layout.entry}, {array.size // layout.words}>;")
+        bindings.append(f"var<uniform> parameters: array<vec4<u32>, {ceil_div(kernel.scalars, 4)}>;")
+    lines = [f"@group(0) @binding({i}) {line}" for i, line in enumerate(bindings)]
+    shared = [
+        f"{layout.array.name}: array<{layout.entry}, {layout.array.size // layout.words}>"
+        for layout in [arrays[array.name] for array in kernel.shared]
+    ]
+    if len(shared) <= MOST_SHARED:
+        return [*lines, *(f"var<workgroup> {each};" for each in shared)]
+    return [*lines, "struct Arrays {", *(f"  {each}," for each in shared), "}", f"var<workgroup> {HOLDER}: Arrays;"]
 
+
+def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, fast_math: bool = False) -> str:
+    """Its bindings are the windows of each buffer in order, then the parameters if there are any.
+
+    `fast_math` is for a compiler that may reorder any arithmetic and assume finite values, as Metal's does. Every
+    float result is then hidden from it, except in the multiply-adds of products and attention.
+    """
+    arrays, to_hide = layouts(kernel, limits, lane_stores), operands_to_hide(kernel)
+    hides = fast_math or bool(to_hide)
     width, height = grid(kernel.groups)
     builtins = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) thread: u32"
     if any(statement.op is Do.SHUFFLE for statement in walk(kernel.body)):
         builtins += ", @builtin(subgroup_invocation_id) lane: u32"
     group = "place.x" if height == 1 else f"place.y * {width}u + place.x"
     lines = [f"@compute @workgroup_size({kernel.threads})", f"fn main({builtins}) {{", f"  let group = {group};"]
-    main = "\n".join([*lines, *_Printer(arrays).block(kernel.body), "}"])
-    return "\n\n".join(["\n".join(head), *_called(main, functions), main]) + "\n"
+    lines += ["  zero_bits = place.z;"] * hides  # the grid has two axes
+    main = "\n".join([*lines, *_Printer(arrays, to_hide, fast_math).block(kernel.body), "}"])
+
+    available = dict(_prelude())
+    for layout in arrays.values():
+        available |= layout.functions()
+    head, functions = _declarations(kernel, arrays), _called(main, available)
+    if hides:
+        head.append("var<private> zero_bits: u32;")
+    elif any("zero_bits" in function for function in functions):
+        head.append("const zero_bits = 0u;")
+    return "\n\n".join(["\n".join(head), *functions, main]) + "\n"

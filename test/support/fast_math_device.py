@@ -1,0 +1,115 @@
+"""A stand-in for Metal, whose compiler is a clang with fast math always on.
+
+It rewrites our WGSL as C++, compiles that with `clang++ -ffast-math`, and runs it on the host. That shows what the
+optimizer does to our kernels. It says nothing about Apple's hardware or about wgpu's own translation.
+"""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from support.dry_run import DryBackend
+
+from lazygrad.backends.wgpu import print_kernel
+from lazygrad.kernels.code import grid
+from lazygrad.kernels.limits import Limits
+from lazygrad.runtime.devices import adopt
+
+HEADER = Path(__file__).with_name("wgsl.h")
+# Without -nostdlib, loading the result could make the whole process flush subnormal numbers.
+LINKING = ("-fPIC", "-shared", "-nostdlib", "-lm", "-lc")
+FLAGS = ("-std=c++20", "-O2", "-w", "-ffast-math", "-fwrapv", "-march=native", "-fno-vectorize", "-fno-slp-vectorize")
+BINDING = re.compile(r"@group\(0\) @binding\((\d+)\) var<.*?> (\w+): array<(.*?)(?:, \d+)?>;")
+FUNCTION = re.compile(r"fn (\w+)\((.*)\)(?: -> (\S+))? \{")
+REWRITES = {
+    r"//.*|@compute.*|@builtin\(\w+\) ": "",
+    BINDING: r"static \3* \2;",
+    r"var<workgroup> (\w+): array<(.*), (\d+)>;": r"static \2 \1[\3];",
+    r"var<private> (\w+): u32;": r"static thread_local u32 \1;",
+    r"const zero_bits": "const u32 zero_bits",
+    r"var (\w+) = array\((.*)\);": r"u32 \1[] = {\2};",
+    r"\b(let|var) ": "auto ",
+    r"\b(\d+)i\b": r"\1",
+    r"(?<![\w.])\d+\.\d+(e[-+]?\d+)?(?![\w.])": r"\g<0>f",
+    r"fn main": "fn kernel",
+}
+
+
+def find_clang():
+    return next(filter(None, map(shutil.which, ["clang++", *(f"clang++-{n}" for n in range(30, 14, -1))])), None)
+
+
+def signature(function):
+    name, parameters, result = function.groups()
+    parameters = re.sub(r"(\w+): ([\w<>]+)", r"\2 \1", parameters)
+    return f"INLINE {result or 'void'} {name}({parameters})"
+
+
+def as_cpp(kernel, wgsl):
+    binds = "".join(f"{name} = ({entry}*)buffers[{number}]; " for number, name, entry in BINDING.findall(wgsl))
+    for pattern, replacement in REWRITES.items():
+        wgsl = re.sub(pattern, replacement, wgsl)
+    declarations = "".join(f"{signature(function)};\n" for function in FUNCTION.finditer(wgsl))
+    body = FUNCTION.sub(lambda function: signature(function) + " {", wgsl)
+    width, height = grid(kernel.groups)
+    launch = f"launch<kernel, {width}, {height}, {kernel.threads}, {int('workgroupBarrier' in wgsl)}>();"
+    return f'#include "{HEADER}"\n{declarations}{body}extern "C" void run(void** buffers) {{ {binds}{launch} }}\n'
+
+
+class FastMathBackend(DryBackend):
+    def __init__(self, name, folder, guarded):
+        super().__init__(name, Limits(unroll=False))
+        self.folder, self.guarded, self.fault = folder, guarded, self.allocate(4096)
+
+    def source(self, kernel):
+        return print_kernel(kernel, self.limits, fast_math=self.guarded)
+
+    def build(self, kernels):
+        libraries = []
+        for kernel, wgsl in kernels:
+            path = self.folder / f"{len(list(self.folder.iterdir()))}.so"
+            command = [find_clang(), "-x", "c++", "-", "-o", path, *FLAGS, *LINKING]
+            subprocess.run(command, input=as_cpp(kernel, wgsl), text=True, check=True)
+            libraries.append(ctypes.CDLL(path))
+        return libraries
+
+    def allocate(self, nbytes):
+        return np.zeros(nbytes, np.uint8)
+
+    allocate_parameters = allocate
+
+    def free(self, handle):
+        pass
+
+    def bind(self, compiled, buffers, parameters, offset):
+        kernel, library = compiled
+        arrays = [*(memory.handle for memory in buffers), self.fault][: len(kernel.buffers)]
+        arrays += [parameters[offset:]] if kernel.scalars else []
+        return library, (ctypes.c_void_p * len(arrays))(*[array.ctypes.data for array in arrays])
+
+    def submit(self, batch):
+        if batch.parameters:
+            words = np.frombuffer(batch.parameters[1], np.uint8)
+            batch.parameters[0][: words.size] = words
+        for library, pointers in batch.dispatches:
+            library.run(pointers)
+        data = b"".join(memory.handle[:nbytes].tobytes() for memory, nbytes in batch.reads)
+        return lambda: data
+
+    def write(self, memory, data):
+        memory.handle[: data.size] = data
+
+    def read(self, memory, out):
+        out[:] = memory.handle[: out.size]
+
+    def copy_memory(self, source, target):
+        nbytes = min(source.size, target.size)
+        target.handle[:nbytes] = source.handle[:nbytes]
+
+
+def fast_math_device(folder, guarded=True):
+    """It does not report bad indices. Unless `guarded`, its kernels are those meant for a careful compiler."""
+    return adopt("wgpu", lambda name: FastMathBackend(name, folder, guarded))

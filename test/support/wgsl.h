@@ -1,0 +1,77 @@
+// The part of WGSL that our kernels use, as C++, for fast_math_device.py.
+#include <pthread.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float f32;
+typedef int i32;
+typedef unsigned u32;
+template <class T> using atomic = T;
+
+template <class T> struct vec2 {
+  T x, y;
+  T& operator[](u32 i) { return (&x)[i]; }
+  vec2 operator+(vec2 other) { return {x + other.x, y + other.y}; }
+};
+template <class T> struct vec3 { T x, y, z; };
+template <class T> struct vec4 {
+  T x, y, z, w;
+  vec4() = default;
+  vec4(T all) : x(all), y(all), z(all), w(all) {}
+  vec4(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+  T& operator[](u32 i) { return (&x)[i]; }
+};
+INLINE vec4<f32> operator*(f32 a, vec4<f32> b) { return {a * b.x, a * b.y, a * b.z, a * b.w}; }
+
+template <class To, class From> INLINE To bitcast(From x) { return __builtin_bit_cast(To, x); }
+template <class T> INLINE T select(T otherwise, T then, bool condition) { return condition ? then : otherwise; }
+template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
+template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
+INLINE i32 abs(i32 x) { return x < 0 ? -x : x; }
+INLINE f32 abs(f32 x) { return __builtin_fabsf(x); }
+INLINE f32 max(f32 a, f32 b) { return __builtin_fmaxf(a, b); }
+INLINE f32 min(f32 a, f32 b) { return __builtin_fminf(a, b); }
+INLINE f32 clamp(f32 x, f32 low, f32 high) { return min(max(x, low), high); }
+INLINE f32 floor(f32 x) { return __builtin_floorf(x); }
+INLINE f32 round(f32 x) { return __builtin_rintf(x); }
+INLINE f32 exp(f32 x) { return __builtin_exp2f(x * 1.44269504f); }
+INLINE f32 log(f32 x) { return __builtin_log2f(x) * 0.69314718f; }
+INLINE f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
+INLINE f32 fma(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+INLINE vec4<f32> fma(vec4<f32> a, vec4<f32> b, vec4<f32> c) {
+  return {fma(a.x, b.x, c.x), fma(a.y, b.y, c.y), fma(a.z, b.z, c.z), fma(a.w, b.w, c.w)};
+}
+INLINE vec2<f32> unpack2x16float(u32 word) { return {(f32)bitcast<_Float16>((unsigned short)word), 0}; }
+
+// One instruction on a GPU. Here fast math would make it an estimate and a Newton step, which is NaN at 0.
+INLINE f32 inverseSqrt(f32 x) {
+  volatile f32 root = sqrt(x);
+  return 1.0f / root;
+}
+
+INLINE u32 atomicLoad(u32* word) { return __atomic_load_n(word, __ATOMIC_RELAXED); }
+INLINE void atomicStore(u32* word, u32 x) { __atomic_store_n(word, x, __ATOMIC_RELAXED); }
+INLINE void atomicAnd(u32* word, u32 x) { __atomic_fetch_and(word, x, __ATOMIC_RELAXED); }
+INLINE void atomicOr(u32* word, u32 x) { __atomic_fetch_or(word, x, __ATOMIC_RELAXED); }
+
+static pthread_barrier_t barrier;
+static volatile u32 third_axis;
+INLINE void workgroupBarrier() { pthread_barrier_wait(&barrier); }
+
+// Workgroups run one after another. A kernel with barriers gets a host thread for each of its own.
+template <auto kernel, u32 width, u32 height, u32 threads, bool has_barriers> void launch() {
+  constexpr u32 workers = has_barriers ? threads : 1;
+  auto work = [](void* first) -> void* {
+    for (u32 group = 0; group < width * height; group++) {
+      for (u32 thread = (long)first; thread < threads; thread += workers) {
+        kernel({group % width, group / width, third_axis}, thread);
+      }
+      workgroupBarrier();
+    }
+    return nullptr;
+  };
+  pthread_t started[workers];
+  pthread_barrier_init(&barrier, nullptr, workers);
+  for (long i = 0; i < workers; i++) pthread_create(&started[i], nullptr, work, (void*)i);
+  for (pthread_t each : started) pthread_join(each, nullptr);
+}
