@@ -91,6 +91,10 @@ class Variable:
         return names.values(self.tensor)
 
     @property
+    def finite(self):
+        return bool(np.isfinite(self.values).all())
+
+    @property
     def finite_values(self):
         values = self.values
         return values[np.isfinite(values)]

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from fuzz.state import kind
 
 SMOOTH = (
@@ -34,7 +32,9 @@ def new_input(p):
 
 @kind(4, "gradients", "non-finite")
 def smooth(p):
-    p.result(p.choice(SMOOTH).format(p.operand("float")), exact=False)
+    x, form = p.operand("float"), p.choice(SMOOTH)
+    p.require(form != "F.gelu({})" or x.finite)  # PyTorch's CPU build makes NaN of inf
+    p.result(form.format(x), exact=False)
 
 
 @kind(3, "writes", "non-finite")
@@ -56,7 +56,7 @@ def arithmetic(p):
     y = p.partner(x.shape, p.choice(p.dtypes) if p.chance(0.3) and x.exact else x.dtype, exact=x.exact)
     # A result in half precision is rounded, and so would be its gradient.
     p.require("half" not in (x.kind, y.kind) or not (x.tensor.requires_grad or y.tensor.requires_grad))
-    p.require(x is not y or np.isfinite(x.values).all())  # a driver may take x - x for 0
+    p.require(x is not y or x.finite)  # a driver may take x - x for 0
     a, b = p.sample([x, y], 2)
     if x.kind == y.kind == "float" and p.chance(0.2):
         p.result(f"{a} / ({b} * {b} + 1)", exact=False)
@@ -77,7 +77,7 @@ def select(p):
 def cast(p):
     x, dtype = p.operand(exact=True), p.choice(p.dtypes)
     p.require(dtype != x.dtype and (dtype != "uint8" or x.values.min() >= 0))
-    p.require("int" not in dtype or np.isfinite(x.values).all())
+    p.require("int" not in dtype or x.finite)
     p.result(f"{x}.detach().to(lib.{dtype})")
 
 

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from fuzz.state import kind
 
 
@@ -15,7 +13,7 @@ def reduce(p):
     forms = {"float": ["sum", "sum", "mean", "var"], "half": ["sum"], "int": ["sum"], "bool": ["sum", "any", "all"]}
     forms = forms[x.kind] + ["amax", "amin", "argmax", "argmin", "max"] * (x.kind != "bool" and bool(x.exact))
     form = p.choice(forms)
-    p.require(form != "var" or np.isfinite(x.values).all())
+    p.require(form != "var" or x.finite)
     if form == "var":
         p.result(f"{x}.var({axes}, correction=0, keepdim={keep})", exact=False)
     elif form in ("argmax", "argmin", "any", "all", "max"):
@@ -29,7 +27,6 @@ def reduce(p):
 def statistics(p):
     """Reductions over the same rows that can share a kernel, and values for each element made from them."""
     x = p.operand("float", rank=1, exact=True)
-    p.require(np.isfinite(x.values).all() or p.chance(0.5))
     axis, y, made = p.axis(x), p.shaped(x.shape, "float32", exact=True), []
     for _ in range(p.pick(2, 2, 3, 7)):
         source = p.pick(x, x, y, f"({x} * 2 + {y})", f"{x}.flip({axis})", *[f"({x} - {each})" for each in made[-1:]])
