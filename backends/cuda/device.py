@@ -6,7 +6,6 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -15,16 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazygrad.backends.cuda import nvrtc
-from lazygrad.backends.cuda.driver import Card, call, load
+from lazygrad.backends.cuda.driver import LOST, Card, call, check_process, is_ready, load
 from lazygrad.backends.cuda.printer import ENTRY, dynamic_bytes, print_kernel
-from lazygrad.backends.cuda.readback import Reader
+from lazygrad.backends.cuda.readback import CudaReader
 from lazygrad.kernels.ir import FAULT, Kernel
+from lazygrad.runtime import interrupts
 from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cache import BoundedCache
 from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
 from lazygrad.runtime.pool import Memory, OutOfMemoryError
+from lazygrad.runtime.readback import Read
 
 COPIED_BYTES = 4 << 20  # an upload up to this size does not wait for the device
+TRANSFER_BYTES = 256 << 20  # in one piece, which Ctrl-C cannot stop
+MOST_GARBAGE = 256  # dead driver objects; freeing them waits for the device
 SHORTEST_GRAPH = 3  # launches
 GRAPHED_LAUNCHES = 20_000  # in all the graphs that are kept
 
@@ -64,7 +67,8 @@ class CudaBackend(KernelBackend):
     def __init__(self, card: Card, info: DeviceInfo) -> None:
         super().__init__(info, card.limits)
         self._cuda = cuda = load()
-        self._capability, self._process = card.capability, os.getpid()
+        self._capability = card.capability
+        self._lost: str | None = None  # for a failure that the driver does not remember itself
         self._garbage: Garbage = deque()
         self._graphs: BoundedCache[tuple[_Dispatch, ...], list[_Owned]] = BoundedCache(GRAPHED_LAUNCHES)
         try:
@@ -73,26 +77,30 @@ class CudaBackend(KernelBackend):
             self._stream = call(cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._fault = int(call(cuda.cuMemAlloc, 4 * FAULT.size))
             call(cuda.cuMemsetD8Async, self._fault, 0, 4 * FAULT.size, self._stream)
-            self._reader = Reader(self._stream, self._fault)
+            self._reader = CudaReader(self._stream, self._fault)
         except MemoryError as error:
             raise OutOfMemoryError(f"{info.name} is too full to be opened: {error}") from None
 
     def _enter(self) -> None:
         """Make this device the calling thread's current one."""
-        if os.getpid() != self._process:
-            raise RuntimeError("a GPU cannot be used after fork: start processes with the 'spawn' method")
+        check_process()
+        if self._lost is not None:
+            raise RuntimeError(self._lost)
         call(self._cuda.cuCtxSetCurrent, self._context)
 
     def _with_room(self, function: Any, *args: Any) -> Any:
         """A driver call that takes some device memory outside the pool."""
-        try:
-            return call(function, *args)
-        except MemoryError:
-            self.pool.release()
-        try:
-            return call(function, *args)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"the device is out of memory: {error}") from None
+        return self.pool.with_room(call, function, *args)
+
+    def _wait(self) -> bool:
+        """Wait for all the work, and then free the garbage. False means that Ctrl-C ended the wait."""
+        self._enter()
+        query, stream = self._cuda.cuStreamQuery, self._stream
+        if not interrupts.wait_for(lambda: is_ready(query, stream), interrupts.SPIN_SECONDS_WHEN_TIMED):
+            return False
+        while self._garbage:
+            call(*self._garbage.popleft())
+        return True
 
     # Kernels
 
@@ -101,10 +109,11 @@ class CudaBackend(KernelBackend):
 
     def build(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Any]:
         self._enter()
-        if len(self._garbage) > 256:
+        if len(self._garbage) > MOST_GARBAGE:
             self.synchronize()
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-            binaries = list(threads.map(lambda each: nvrtc.binary(each[0].name, each[1], self._capability), kernels))
+        binaries = interrupts.map_in_threads(
+            lambda each: nvrtc.binary(each[0].name, each[1], self._capability), kernels, min(16, os.cpu_count() or 1)
+        )
         return [self._load(kernel, binary) for (kernel, _), binary in zip(kernels, binaries, strict=True)]
 
     def _load(self, kernel: Kernel, binary: bytes) -> tuple[Any, _Owned]:
@@ -122,16 +131,25 @@ class CudaBackend(KernelBackend):
         addresses += [parameters.handle + offset] if kernel.scalars else []
         return _Dispatch(compiled, addresses, self._stream, parameters)
 
-    def _launch(self, dispatches: Sequence[_Dispatch]) -> None:
+    def _launch(self, dispatches: Sequence[_Dispatch], is_first: bool = True) -> None:
+        """A launch can run out of memory, when the driver has to enlarge the threads' stacks."""
         launch = self._cuda.cuLaunchKernel
         for dispatch in dispatches:
-            call(launch, *dispatch.arguments)
+            try:
+                self.pool.with_room(call, launch, *dispatch.arguments)
+            except OutOfMemoryError as error:
+                if is_first:
+                    raise
+                self._lost = LOST.format(f"a plan stopped after it may have overwritten tensors, since {error}")
+                raise RuntimeError(self._lost) from None
+            is_first = False
 
     def _capture(self, dispatches: Sequence[_Dispatch]) -> _Owned:
         cuda = self._cuda
         call(cuda.cuStreamBeginCapture, self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            self._launch(dispatches)
+            for dispatch in dispatches:
+                call(cuda.cuLaunchKernel, *dispatch.arguments)
         finally:
             graph = call(cuda.cuStreamEndCapture, self._stream)
         try:
@@ -147,15 +165,15 @@ class CudaBackend(KernelBackend):
             self._graphs.put(key, [], weight=len(key))
             return None
         if not graphs:
-            if len(self._garbage) > 256:
-                self.synchronize()
+            if len(self._garbage) > MOST_GARBAGE:
+                self._wait()
             try:
                 graphs.append(self._capture(dispatches))
             except MemoryError:
                 return None
         return graphs[0]
 
-    def submit(self, batch: Batch) -> Callable[[], bytes] | None:
+    def submit(self, batch: Batch) -> Callable[[], Any] | None:
         self._enter()
         cuda, stream = self._cuda, self._stream
         if batch.parameters:
@@ -165,13 +183,12 @@ class CudaBackend(KernelBackend):
         if graph is None:
             self._launch(batch.dispatches)
         else:
-            call(cuda.cuGraphLaunch, graph.handle, stream)
+            self._with_room(cuda.cuGraphLaunch, graph.handle, stream)
         self.stats.submits += 1
-        if not batch.reads:
-            return None
-        return partial(self._wait, self._reader.start([(memory.handle, nbytes) for memory, nbytes in batch.reads]))
+        read = self._reader.start([(memory.handle, nbytes) for memory, nbytes in batch.reads]) if batch.reads else None
+        return None if read is None else partial(self._receive, read)
 
-    def _wait(self, read: Any) -> bytes:
+    def _receive(self, read: Read) -> memoryview:
         self._enter()
         return self._reader.wait(read)
 
@@ -182,22 +199,27 @@ class CudaBackend(KernelBackend):
         marks = [_Owned(call(cuda.cuEventCreate, 0), cuda.cuEventDestroy, self._garbage) for _ in range(count)]
         call(cuda.cuEventRecord, marks[0].handle, self._stream)
         for dispatch, mark in zip(batch.dispatches, marks[1:], strict=True):
-            self._launch([dispatch])
+            self._launch([dispatch], is_first=mark is marks[1])
             call(cuda.cuEventRecord, mark.handle, self._stream)
-        self.synchronize()
+        call(cuda.cuStreamSynchronize, self._stream)  # not even Ctrl-C may make a plan raise once it has run
+        self._wait()
         return [call(cuda.cuEventElapsedTime, start.handle, end.handle) / 1e3 for start, end in pairwise(marks)]
 
     # Memory
 
     def allocate(self, nbytes: int) -> int:
         self._enter()
-        return int(call(self._cuda.cuMemAlloc, nbytes))
+        try:
+            return int(call(self._cuda.cuMemAlloc, nbytes))
+        except MemoryError:
+            self._wait()  # which frees the garbage, before the pool tries again
+            raise MemoryError(f"there is no room for a buffer of {nbytes:,} bytes") from None
 
     def free(self, handle: int) -> None:
         if len(self._graphs):
             self._graphs = BoundedCache(GRAPHED_LAUNCHES)  # they take memory too, and some will never run again
-        self.synchronize()
-        call(self._cuda.cuMemFree, handle)
+        self._garbage.append((self._cuda.cuMemFree, handle))
+        self._wait()
 
     def free_bytes(self) -> int:
         """What the driver has left to give, to this process or any other."""
@@ -205,30 +227,42 @@ class CudaBackend(KernelBackend):
         return int(call(lambda: self._cuda.cuMemGetInfo()[:2]))
 
     def allocate_parameters(self, nbytes: int) -> _Owned:
-        self._enter()
-        return _Owned(int(self._with_room(self._cuda.cuMemAlloc, nbytes)), self._cuda.cuMemFree, self._garbage)
+        with interrupts.Uninterrupted():
+            return _Owned(self.pool.with_room(self.allocate, nbytes), self._cuda.cuMemFree, self._garbage)
 
     def write(self, memory: Memory, data: NDArray[np.uint8]) -> None:
         self._enter()
         # The driver takes its copy of ordinary memory at once, but would read a caller's pinned memory later.
-        is_large = data.size > COPIED_BYTES
-        data = data if is_large else data.copy()
-        call(self._cuda.cuMemcpyHtoDAsync, memory.handle, data.ctypes.data, data.size, self._stream)
-        if is_large:
-            self.synchronize()
+        if data.size <= COPIED_BYTES:
+            data = data.copy()
+            call(self._cuda.cuMemcpyHtoDAsync, memory.handle, data.ctypes.data, data.size, self._stream)
+            return
+        for start in range(0, data.size, TRANSFER_BYTES):
+            piece = data[start : start + TRANSFER_BYTES]
+            self._transfer(self._cuda.cuMemcpyHtoDAsync, memory.handle + start, piece.ctypes.data, piece.size)
 
     def read(self, memory: Memory, out: NDArray[np.uint8]) -> None:
         self._enter()
+        for start in range(0, out.size, TRANSFER_BYTES):
+            piece = out[start : start + TRANSFER_BYTES]
+            self._transfer(self._cuda.cuMemcpyDtoHAsync, piece.ctypes.data, memory.handle + start, piece.size)
         if out.size:
-            call(self._cuda.cuMemcpyDtoHAsync, out.ctypes.data, memory.handle, out.size, self._stream)
-            self._reader.wait(self._reader.start([]))
+            read = self._reader.start([])
+            assert read is not None  # the device is idle, so every slot is free
+            self._reader.wait(read)
+
+    def _transfer(self, copy: Any, target: int, source: int, nbytes: int) -> None:
+        """A copy to or from ordinary memory blocks until earlier work is done, so wait for that where Ctrl-C works."""
+        interrupts.deliver()
+        self.synchronize()
+        call(copy, target, source, nbytes, self._stream)
+        call(self._cuda.cuStreamSynchronize, self._stream)
 
     def copy_memory(self, source: Memory, target: Memory) -> None:
         self._enter()
         call(self._cuda.cuMemcpyDtoDAsync, target.handle, source.handle, min(source.size, target.size), self._stream)
 
     def synchronize(self) -> None:
-        self._enter()
-        call(self._cuda.cuStreamSynchronize, self._stream)
-        while self._garbage:
-            call(*self._garbage.popleft())
+        with interrupts.Uninterrupted():
+            while not self._wait():
+                interrupts.deliver()

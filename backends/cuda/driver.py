@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import os
 from functools import cache
 from typing import Any
 
 from lazygrad.kernels.limits import Limits
+from lazygrad.runtime.devices import AFTER_FORK
 
 INSTALL = 'pip install ".[cuda]" in a clone of lazygrad'
 OLDEST_DRIVER, OLDEST_CAPABILITY, TENSOR_CORES, HOPPER = 13_000, 75, 80, 90
-_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_OUT_OF_MEMORY, _NO_DEVICE, _NOT_READY = 2, 100, 600
+# The errors that every later call gives too: of the memory, and a kernel that faults or meets the watchdog.
+_STICKY = {214, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719}
+LOST = "the device was lost: {}. Its tensors are gone, and only a new process can use it again"
 _NO_CARD = "the NVIDIA driver finds no GPU: check nvidia-smi and CUDA_VISIBLE_DEVICES, or use BACKEND=wgpu"
+
+
+_forked = False
 
 
 def bindings(name: str) -> Any:
@@ -25,10 +33,34 @@ def call(function: Any, *args: Any) -> Any:
     """The result of a driver function. A failure is a MemoryError if the device is full, or else a RuntimeError."""
     answer = function(*args)
     if answer[0]:
-        description = (bindings("driver").cuGetErrorString(answer[0])[1] or b"").decode()
-        kind = MemoryError if answer[0] == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"{function.__name__} failed with {answer[0].name}: {description}")
+        raise _failure(function, answer[0])
     return answer[-1]
+
+
+def is_ready(query: Any, handle: Any) -> bool:
+    """Ask `cuStreamQuery` or `cuEventQuery`."""
+    status = query(handle)[0]
+    if status and status != _NOT_READY:
+        raise _failure(query, status)
+    return not status
+
+
+def _failure(function: Any, status: Any) -> Exception:
+    description = (bindings("driver").cuGetErrorString(status)[1] or b"").decode()
+    message = f"{function.__name__} failed with {status.name}: {description}"
+    if status == _OUT_OF_MEMORY:
+        return MemoryError(message)
+    return RuntimeError(LOST.format(message) if status in _STICKY else message)
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+def check_process() -> None:
+    if _forked:
+        raise RuntimeError(AFTER_FORK)
 
 
 @cache
@@ -51,6 +83,8 @@ def load() -> Any:
     call(cuda.cuInit, 0)
     if not call(cuda.cuDeviceGetCount):
         raise RuntimeError(_NO_CARD)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_note_fork)
     return cuda
 
 
@@ -64,6 +98,7 @@ def version() -> str:
 
 
 def count() -> int:
+    check_process()
     return int(call(load().cuDeviceGetCount))
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from lazygrad.backends.cuda.driver import HOPPER, INSTALL, bindings
 from lazygrad.backends.cuda.printer import HEADER
-from lazygrad.runtime.disk import cache_folder, write_cached
+from lazygrad.runtime.disk import cache_folder, read_cached, write_cached
 
 CACHE_BYTES = 512 << 20
-_DIGEST = 32  # bytes that lead a cached file, by which a damaged one is known
+FILE_BYTES = 64 << 20  # far above any kernel
+_DIGEST = 32  # bytes that lead a cached file, by which a damaged or misplaced one is known
 # The skeletons ask for each fused multiply-add that they want. Any other could leave `x * s - max(x * s)` above 0.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space", "--disable-warnings")
 
@@ -68,16 +69,19 @@ def _trim(folder: Path) -> None:
             path.unlink(missing_ok=True)
 
 
+def _digest(key: str, binary: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + binary).digest()
+
+
 def binary(name: str, source: str, capability: int) -> bytes:
     """`compile_source`, through the cache. Each binary is a file of its own, so processes can share the folder."""
     key = hashlib.sha256(repr((version(), _OPTIONS, capability, _prelude(), source)).encode()).hexdigest()
     path = cache_folder() / "cuda" / f"{key[:40]}.cubin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST] == hashlib.sha256(stored[_DIGEST:]).digest():
-            return stored[_DIGEST:]
+    stored = read_cached(path, FILE_BYTES)
+    if stored[:_DIGEST] == _digest(key, stored[_DIGEST:]):
+        return stored[_DIGEST:]
     result = compile_source(name, source, capability)
-    write_cached(path, hashlib.sha256(result).digest() + result)
+    write_cached(path, _digest(key, result) + result)
     with contextlib.suppress(OSError):  # another process may be trimming too
         _trim(path.parent)
     return result

@@ -13,12 +13,15 @@ from typing import Any
 
 import wgpu
 
+from lazygrad.backends.wgpu import lifetime
 from lazygrad.kernels.limits import Limits
 from lazygrad.runtime.backend import DeviceInfo
+from lazygrad.runtime.interrupts import Uninterrupted
 
 _TYPES = {"DiscreteGPU": "discrete gpu", "IntegratedGPU": "integrated gpu", "Unknown": "unknown", "CPU": "cpu"}
+_NVIDIA = 0x10DE
 # The narrowest subgroup of each vendor's GPUs, by PCI id: NVIDIA, AMD, Apple, Intel.
-_SUBGROUPS = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
+_SUBGROUPS = {_NVIDIA: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 
 BROWSER_LIMITS = {
     "max-storage-buffers-per-shader-stage": 8,
@@ -52,8 +55,9 @@ def _type(adapter: Any) -> str:
 @cache
 def adapters() -> list[Any]:
     """Best first: by type, and OpenGL after the APIs that were made for compute."""
-    with _quiet_drivers():
+    with Uninterrupted(), _quiet_drivers():
         found = list(wgpu.gpu.enumerate_adapters_sync())
+        lifetime.watch()
     order = list(_TYPES.values())
     found.sort(key=lambda each: (_type(each) == "cpu", each.info["backend_type"] == "OpenGL", order.index(_type(each))))
     return found
@@ -70,22 +74,33 @@ def describe(adapter: Any, device: str) -> DeviceInfo:
 def _subgroup(info: Mapping[str, Any]) -> int:
     if bits := re.search(r"llvmpipe .* (\d+) bits", info["device"]):
         return int(bits[1]) // 32
-    return _SUBGROUPS.get(info["vendor_id"], 4)
+    return 32 if info["device"].startswith("Apple") else _SUBGROUPS.get(info["vendor_id"], 4)  # Metal gives no id
+
+
+def keeps_arithmetic(adapter: Any) -> bool:
+    """Whether its shader compiler is known not to reorder sums, nor to assume that values are finite."""
+    info = adapter.info
+    return bool(info["backend_type"] == "Vulkan" and (info["vendor_id"] == _NVIDIA or "llvmpipe" in info["device"]))
+
+
+def _power_of_two_within(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
 
 
 def compiler_limits(adapter: Any, limits: Mapping[str, int], subgroups: bool) -> Limits:
     info, type = adapter.info, _type(adapter)
+    threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+    bindings = min(limits["max-storage-buffers-per-shader-stage"], 32)  # more only make longer kernels
+    if info["backend_type"] == "Metal":
+        # Metal silently skips a workgroup that is too large for the kernel's registers. Of its 31 buffer slots,
+        # our parameters take one and wgpu two.
+        threads, bindings = min(threads, 256), min(bindings, 28)
     return Limits(
-        # More buffers than this only make longer kernels.
-        bindings=min(limits["max-storage-buffers-per-shader-stage"], 32),
-        binding_bytes=1 << (limits["max-storage-buffer-binding-size"].bit_length() - 1),
+        bindings=bindings,
+        binding_bytes=_power_of_two_within(limits["max-storage-buffer-binding-size"]),
         buffer_bytes=limits["max-buffer-size"] // 256 * 256,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
-        threads=1
-        << (
-            min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]).bit_length()
-            - 1
-        ),
+        threads=_power_of_two_within(threads),
         subgroup=_subgroup(info) if subgroups else 1,
         # Older Mesa silently leaves all loops after 65,535 iterations. Some are kept back for the prelude's.
         loop_steps=60_000 if "llvmpipe" in info["device"] else Limits.loop_steps,

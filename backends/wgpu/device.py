@@ -1,10 +1,10 @@
-"""One open wgpu device: buffers, pipelines and submits."""
+"""One open wgpu device: its buffers and pipelines. `queue.py` submits their work."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,18 +13,23 @@ import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from lazygrad.backends.wgpu import adapters, native
+from lazygrad.backends.wgpu import adapters, lifetime, timing
 from lazygrad.backends.wgpu.arrays import layouts
+from lazygrad.backends.wgpu.calls import Copy, Dispatch
 from lazygrad.backends.wgpu.printer import print_kernel
-from lazygrad.backends.wgpu.readback import Reader
+from lazygrad.backends.wgpu.queue import Queue
+from lazygrad.backends.wgpu.readback import WgpuReader
 from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import round_up
 from lazygrad.kernels.ir import FAULT, Kernel
-from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
-from lazygrad.runtime.pool import Memory
+from lazygrad.runtime import interrupts
+from lazygrad.runtime.launcher import SUBMIT_OPERATIONS, Batch, Compiled, KernelBackend
+from lazygrad.runtime.pool import Memory, OutOfMemoryError
 
 TRANSFER_BYTES = 32 << 20  # in one piece; each needs staging memory of its size
-TIMED_AT_ONCE = 2048  # a query set holds 4096 timestamps
+PROBED_BYTES = 1 << 20  # smaller uploads fit in the staging memory that wgpu keeps
+# Slower devices get shorter submits, so that none takes as long as a watchdog's two seconds.
+SLOWER = {"discrete gpu": 1, "integrated gpu": 4, "unknown": 4, "cpu": 100}
 
 _Usage = wgpu.BufferUsage
 _STORAGE = _Usage.STORAGE | _Usage.COPY_SRC | _Usage.COPY_DST
@@ -40,37 +45,33 @@ class WgpuBackend(KernelBackend):
         trusted: bool = True,
         assume: Mapping[str, Any] | None = None,
     ) -> None:
+        lifetime.check()
         info = adapters.describe(adapter, name)
         features = {"timestamp-query", *(["subgroup"] if subgroups else [])}.intersection(info.features)
         try:
             self._device = adapter.request_device_sync(required_features=sorted(features), required_limits=limits or {})
+            self._fault = self._device.create_buffer(size=4 * FAULT.size, usage=_STORAGE)
         except (wgpu.GPUError, RuntimeError) as error:
             raise RuntimeError(f"wgpu could not open {info.name}: {error}") from None
         granted = {**info.limits, **(limits or {})}
         compiler_limits = adapters.compiler_limits(adapter, granted, "subgroup" in features)
         super().__init__(replace(info, limits=granted), replace(compiler_limits, **(assume or {})))
         self.parameter_alignment = granted["min-uniform-buffer-offset-alignment"]
+        self.submit_operations = SUBMIT_OPERATIONS / SLOWER[info.type]
         self._trusted, self._lane_stores = trusted, info.api == "Vulkan" and subgroups
-        self._process = os.getpid()
-        self._queue = native.Queue(self._device, info.type != "cpu", self.stats)
-        self._fault = self._device.create_buffer(size=4 * FAULT.size, usage=_STORAGE)
-        self._reader = Reader(self._device, self._queue, self._fault)
-
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise RuntimeError("a GPU cannot be used after fork: start processes with the 'spawn' method")
+        self._fast_math = not (subgroups and adapters.keeps_arithmetic(adapter))  # a browser may run on anything
+        self._queue = Queue(self._device, info, self.stats)
+        self._reader = WgpuReader(self._queue, self._fault, self._unpooled_buffer)
 
     # Kernels
 
     def source(self, kernel: Kernel) -> str:
-        return print_kernel(kernel, self.limits, self._lane_stores)
+        return print_kernel(kernel, self.limits, self._lane_stores, self._fast_math)
 
     def build(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Any]:
-        self._check_process()
-        if len(kernels) < 2 or self.info.type == "cpu" or self.info.api == "OpenGL":
-            return [self._build(*each) for each in kernels]
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as threads:
-            return list(threads.map(lambda each: self._build(*each), kernels))
+        self._queue.check()
+        threads = 1 if self.info.type == "cpu" or self.info.api == "OpenGL" else min(8, os.cpu_count() or 1)
+        return self.pool.with_room(interrupts.map_in_threads, lambda each: self._build(*each), kernels, threads)
 
     def _build(self, kernel: Kernel, source: str) -> tuple[Any, Any]:
         device, arrays = self._device, layouts(kernel, self.limits, self._lane_stores)
@@ -90,18 +91,17 @@ class WgpuBackend(KernelBackend):
             for i, kind in enumerate(kinds)
         ]
         try:
-            module = (
-                native.trusted_module(device, source) if self._trusted else device.create_shader_module(code=source)
-            )
+            trusted_module = self._queue.calls.trusted_module
+            module = trusted_module(source) if self._trusted else device.create_shader_module(code=source)
             bindings = device.create_bind_group_layout(entries=entries)
             layout = device.create_pipeline_layout(bind_group_layouts=[bindings])
-            return device.create_compute_pipeline(
-                layout=layout, compute={"module": module, "entry_point": "main"}
-            ), bindings
+            pipeline = device.create_compute_pipeline(layout=layout, compute={"module": module, "entry_point": "main"})
         except wgpu.GPUError as error:
-            raise RuntimeError(f"{self.info.name} could not compile the kernel {kernel.name}: {error}") from None
+            raise self._queue.failure(error, f"compile the kernel {kernel.name}") from None
+        return pipeline, bindings
 
-    def bind(self, compiled: Compiled, buffers: Sequence[Memory], parameters: Any, offset: int) -> native.Dispatch:
+    def bind(self, compiled: Compiled, buffers: Sequence[Memory], parameters: Any, offset: int) -> Dispatch:
+        self._queue.check()
         kernel, (pipeline, bindings) = compiled
         resources, window = [], self.limits.binding_bytes
         for array, buffer in zip(kernel.buffers, [*(memory.handle for memory in buffers), self._fault], strict=False):
@@ -111,91 +111,110 @@ class WgpuBackend(KernelBackend):
         if kernel.scalars:
             resources.append({"buffer": parameters, "offset": offset, "size": round_up(4 * kernel.scalars, 16)})
         entries = [{"binding": i, "resource": resource} for i, resource in enumerate(resources)]
-        group = self._device.create_bind_group(layout=bindings, entries=entries)
-        return native.Dispatch(pipeline._internal, group._internal, *grid(kernel.groups), (pipeline, group))
+        try:
+            group = self._device.create_bind_group(layout=bindings, entries=entries)
+        except wgpu.GPUError as error:
+            raise self._queue.failure(error, f"bind the buffers of {kernel.name}") from None
+        return self._queue.calls.dispatch(pipeline, group, *grid(kernel.groups))
 
     def submit(self, batch: Batch) -> Callable[[], Any] | None:
-        self._check_process()
+        queue = self._queue
         if batch.parameters:
-            self._queue.write(batch.parameters[0], 0, batch.parameters[1])
+            queue.write(batch.parameters[0], 0, batch.parameters[1])
+        elif not queue.is_hardware and interrupts.arrived():
+            queue.put_off(batch.dispatches)  # a software driver's submit waits for the one before it
+            return None
         if batch.reads:
-            pieces = [(memory.handle, 0, nbytes) for memory, nbytes in batch.reads]
-            return partial(self._reader.wait, self._reader.submit(pieces, batch.dispatches))
+            staging = None
+            with contextlib.suppress(OutOfMemoryError):  # the plan may have begun, and its results can be read later
+                staging = self._reader.staging(sum([nbytes for _, nbytes in batch.reads]))
+            if staging is not None:
+                pieces = [(memory.handle, 0, nbytes) for memory, nbytes in batch.reads]
+                return partial(self._reader.wait, self._reader.submit(staging, pieces, batch.dispatches))
         if batch.is_short and not batch.parameters:
-            self._queue.submit_soon(batch.dispatches)
+            queue.submit_soon(batch.dispatches)
         else:
-            self._queue.submit(batch.dispatches)
+            queue.submit(batch.dispatches)
         return None
 
     def time(self, batch: Batch) -> list[float]:
-        device = self._device
-        if "timestamp-query" not in device.features:
-            raise RuntimeError(f"{self.info.name} has no timestamp queries, so it cannot be profiled")
-        self.submit(batch._replace(dispatches=(), reads=(), is_short=False))
+        self._queue.check()
+        tick = self._queue.calls.tick_seconds()
+        if tick is None or "timestamp-query" not in self._device.features:
+            raise RuntimeError(f"wgpu has no timestamps for {self.info.name}, so it cannot be profiled")
         seconds: list[float] = []
-        for first in range(0, len(batch.dispatches), TIMED_AT_ONCE):
-            dispatches = batch.dispatches[first : first + TIMED_AT_ONCE]
-            queries = device.create_query_set(type="timestamp", count=2 * len(dispatches))
-            ticks = device.create_buffer(size=16 * len(dispatches), usage=_Usage.QUERY_RESOLVE | _Usage.COPY_SRC)
-            encoder = device.create_command_encoder()
-            for i, (_, _, x, y, (pipeline, group)) in enumerate(dispatches):
-                marks = {
-                    "query_set": queries,
-                    "beginning_of_pass_write_index": 2 * i,
-                    "end_of_pass_write_index": 2 * i + 1,
-                }
-                compute = encoder.begin_compute_pass(timestamp_writes=marks)
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, group)
-                compute.dispatch_workgroups(x, y)
-                compute.end()
-            encoder.resolve_query_set(queries, 0, 2 * len(dispatches), ticks, 0)
-            self.stats.submits += 1
-            device.queue.submit([encoder.finish()])
-            starts, ends = np.frombuffer(device.queue.read_buffer(ticks), np.int64).reshape(-1, 2).T
-            # Kernels may overlap, so each is charged from the end of those before it.
-            starts = np.maximum(starts, np.maximum.accumulate(np.concatenate([starts[:1], ends[:-1]])))
-            seconds += (np.maximum(ends - starts, 0) * self._queue.tick_seconds()).tolist()
+        try:
+            stopwatch = timing.Stopwatch(self._device, max(1, len(batch.dispatches)), self._unpooled_buffer)
+            if batch.parameters:
+                self._queue.write(batch.parameters[0], 0, batch.parameters[1])
+            self._queue.submit()
+            for first in range(0, len(batch.dispatches), timing.AT_ONCE):
+                self.stats.submits += 1
+                seconds += [tick * ticks for ticks in stopwatch.run(batch.dispatches[first : first + timing.AT_ONCE])]
+        except wgpu.GPUError as error:
+            raise self._queue.failure(error, "time a plan") from None
         return seconds
 
     # Memory
 
-    def allocate(self, nbytes: int) -> Any:
-        self._check_process()
+    def _create_buffer(self, nbytes: int, usage: int) -> Any:
+        self._queue.check()
         try:
-            return self._device.create_buffer(size=nbytes, usage=_STORAGE)
+            return self._device.create_buffer(size=nbytes, usage=usage)
         except wgpu.GPUError as error:
+            failure = self._queue.failure(error, f"make a buffer of {nbytes:,} bytes")
+        if isinstance(failure, MemoryError):
             self._queue.wait()  # which lets go of the buffers that were freed while in use
-            raise MemoryError(str(error)) from None
+            self._reader.release()
+        raise failure
+
+    def _unpooled_buffer(self, nbytes: int, usage: int) -> Any:
+        return self.pool.with_room(self._create_buffer, nbytes, usage)
+
+    def allocate(self, nbytes: int) -> Any:
+        return self._create_buffer(nbytes, _STORAGE)
 
     def free(self, handle: Any) -> None:
         self._queue.flush()  # submitting work on a destroyed buffer aborts the process
         handle.destroy()
 
     def allocate_parameters(self, nbytes: int) -> Any:
-        return self._device.create_buffer(size=nbytes, usage=_Usage.UNIFORM | _Usage.COPY_DST)
+        with interrupts.Uninterrupted():
+            return self._unpooled_buffer(nbytes, _Usage.UNIFORM | _Usage.COPY_DST)
 
     def write(self, memory: Memory, data: NDArray[np.uint8]) -> None:
         for start in range(0, data.size, TRANSFER_BYTES):
+            interrupts.deliver()
             piece = data[start : start + TRANSFER_BYTES]
-            self._check_process()
-            self._queue.write(memory.handle, start, np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece)
+            piece = np.pad(piece, (0, -piece.size % 4)) if piece.size % 4 else piece
+            if piece.size > PROBED_BYTES:
+                # wgpu gives the device up if a write finds no staging memory. A buffer of that kind fails safely.
+                self._unpooled_buffer(piece.size, _Usage.MAP_WRITE | _Usage.COPY_SRC).destroy()
+            self._queue.write(memory.handle, start, piece)
             self._queue.submit()
 
     def read(self, memory: Memory, out: NDArray[np.uint8]) -> None:
         for start in range(0, out.size, TRANSFER_BYTES):
+            interrupts.deliver()
             piece = out[start : start + TRANSFER_BYTES]
-            self._check_process()
-            data = self._reader.wait(self._reader.submit([(memory.handle, start, round_up(piece.size, 4))]))
-            piece[:] = np.frombuffer(data, np.uint8, piece.size)
+            nbytes = round_up(piece.size, 4)
+            if not self._queue.is_hardware:
+                self._wait(0)  # its submit would wait too, but not for Ctrl-C
+            read = self._reader.submit(self._reader.staging(nbytes), [(memory.handle, start, nbytes)], ())
+            piece[:] = np.frombuffer(self._reader.wait(read), np.uint8, piece.size)
 
     def copy_memory(self, source: Memory, target: Memory) -> None:
-        self._check_process()
-        self._queue.submit(copies=[native.Copy(source.handle, 0, target.handle, 0, min(source.size, target.size))])
+        self._queue.submit(copies=[Copy(source.handle, 0, target.handle, 0, min(source.size, target.size))])
 
     def flush(self) -> None:
-        self._queue.flush()
+        with interrupts.Uninterrupted():
+            self._queue.flush()
 
     def synchronize(self) -> None:
-        self._check_process()
-        self._queue.wait()
+        with interrupts.Uninterrupted():
+            self._queue.probe()
+            self._wait(interrupts.SPIN_SECONDS_WHEN_TIMED)
+
+    def _wait(self, spin_seconds: float) -> None:
+        while not self._queue.wait(spin_seconds):
+            interrupts.deliver()

@@ -1,188 +1,172 @@
-"""The calls that go straight to wgpu-native, since wgpu-py's classes cost several microseconds each.
+"""The calls of `calls.py`, made straight to wgpu-native, since wgpu-py's classes cost several microseconds each.
 
-Only work that cannot fail validation comes here: these calls abort the process where wgpu-py would raise.
+They rest on wgpu-py's private cffi layer, so `mismatch` first compares that with what they were written for.
+Calls through `libf` raise wgpu's errors. Those through `lib` cannot fail, or abort the process if they do.
 """
 
 from __future__ import annotations
 
-import time
-from collections import Counter, deque
+import inspect
+import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from wgpu.backends.wgpu_native import GPUShaderModule
 from wgpu.backends.wgpu_native._api import libf
 from wgpu.backends.wgpu_native._ffi import ffi, lib
 
-from lazygrad.runtime.backend import Stats
-
-IN_FLIGHT = 32  # submits; the host may run up to twice this far ahead of the device
-MAX_WAITING = 32  # dispatches that may wait for a later submit
-SPIN_SECONDS = 0.004  # a sleep takes longer than a decoding step, so short waits spin
+from lazygrad.backends.wgpu.calls import SUCCESS, Calls, Clear, Copy, Dispatch, Requests
 
 _NULL = ffi.NULL
 
-
-class Dispatch(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    x: int
-    y: int
-    owners: Any  # the wgpu-py objects, which keep the handles alive
-
-
-class Copy(NamedTuple):
-    source: Any
-    source_offset: int
-    target: Any
-    target_offset: int
-    nbytes: int
-
-
-def trusted_module(device: Any, source: str) -> Any:
-    """A shader without wgpu's bounds checks and loop counters. Our kernels clamp every index themselves."""
-    encoded = source.encode()
-    text, chained = ffi.new("char[]", encoded), ffi.new("WGPUShaderSourceWGSL *")
-    chained.chain.sType = lib.WGPUSType_ShaderSourceWGSL
-    chained.code.data, chained.code.length = text, len(encoded)
-    descriptor = ffi.new("WGPUShaderModuleDescriptor *")
-    descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", chained)
-    return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(device._internal, descriptor, 0), device)
-
-
-_map_status: dict[int, int] = {}
-
-
-def _note_mapping(status: int, _message: Any, buffer: Any, _unused: Any) -> None:
-    _map_status[_address(buffer)] = status
-
-
-_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_mapping)
-
-
-_unfinished: Counter[int] = Counter()  # for each queue
-
-
-def _note_done(_status: int, _message: Any, queue: Any, _unused: Any) -> None:
-    _unfinished[_address(queue)] -= 1
-
-
-_on_done = ffi.callback("void(WGPUQueueWorkDoneStatus, WGPUStringView, void *, void *)", _note_done)
+# As `_plain` spells them.
+_FUNCTIONS = {
+    "BufferGetConstMappedRange": "void*(Buffer, size_t, size_t)",
+    "BufferMapAsync": "Future(Buffer, uint64_t, size_t, size_t, BufferMapCallbackInfo)",
+    "BufferUnmap": "void(Buffer)",
+    "CommandBufferRelease": "void(CommandBuffer)",
+    "CommandEncoderBeginComputePass": "ComputePassEncoder(CommandEncoder, ComputePassDescriptor*)",
+    "CommandEncoderClearBuffer": "void(CommandEncoder, Buffer, uint64_t, uint64_t)",
+    "CommandEncoderCopyBufferToBuffer": "void(CommandEncoder, Buffer, uint64_t, Buffer, uint64_t, uint64_t)",
+    "CommandEncoderFinish": "CommandBuffer(CommandEncoder, CommandBufferDescriptor*)",
+    "CommandEncoderRelease": "void(CommandEncoder)",
+    "ComputePassEncoderDispatchWorkgroups": "void(ComputePassEncoder, uint32_t, uint32_t, uint32_t)",
+    "ComputePassEncoderEnd": "void(ComputePassEncoder)",
+    "ComputePassEncoderRelease": "void(ComputePassEncoder)",
+    "ComputePassEncoderSetBindGroup": "void(ComputePassEncoder, uint32_t, BindGroup, size_t, uint32_t*)",
+    "ComputePassEncoderSetPipeline": "void(ComputePassEncoder, ComputePipeline)",
+    "DeviceCreateCommandEncoder": "CommandEncoder(Device, CommandEncoderDescriptor*)",
+    "DeviceCreateShaderModuleTrusted": "ShaderModule(Device, ShaderModuleDescriptor*, uint64_t)",
+    "DevicePoll": "uint32_t(Device, uint32_t, uint64_t*)",
+    "QueueGetTimestampPeriod": "float(Queue)",
+    "QueueOnSubmittedWorkDone": "Future(Queue, QueueWorkDoneCallbackInfo)",
+    "QueueSubmit": "void(Queue, size_t, CommandBuffer*)",
+    "QueueWriteBuffer": "void(Queue, Buffer, uint64_t, void*, size_t)",
+}
+_CALLBACK_INFO = (
+    "ChainedStruct* nextInChain; CallbackMode mode; void({}, StringView, void*, void*) callback; "
+    "void* userdata1; void* userdata2"
+)
+_STRUCTS = {
+    "BufferMapCallbackInfo": _CALLBACK_INFO.format("MapAsyncStatus"),
+    "ChainedStruct": "ChainedStruct* next; SType sType",
+    "QueueWorkDoneCallbackInfo": _CALLBACK_INFO.format("QueueWorkDoneStatus"),
+    "ShaderModuleDescriptor": "ChainedStruct* nextInChain; StringView label",
+    "ShaderSourceWGSL": "ChainedStruct chain; StringView code",
+    "StringView": "char* data; size_t length",
+}
+_CONSTANTS = {
+    "CallbackMode_AllowProcessEvents": 2,
+    "MapAsyncStatus_Success": SUCCESS,
+    "MapMode_Read": 1,
+    "QueueWorkDoneStatus_Success": SUCCESS,
+    "SType_ShaderSourceWGSL": 2,
+}
 
 
-def _address(handle: Any) -> int:
-    return int(ffi.cast("size_t", handle))
+def _plain(ctype: Any) -> str:
+    return re.sub(r"struct |WGPU|Impl \*|\(\*\)| (?=\*)", "", ctype.cname)
 
 
-class Queue:
-    def __init__(self, device: Any, is_hardware: bool, stats: Stats) -> None:
-        self._owner = device
-        self._device, self._queue = device._internal, device.queue._internal
-        self._is_hardware, self._stats = is_hardware, stats
-        self._waiting: list[Dispatch] = []
-        self._marks: deque[int] = deque()
+def mismatch(device: Any) -> str | None:
+    """How the installed wgpu differs from what this file needs, if it does."""
+    for name, signature in _FUNCTIONS.items():
+        function = getattr(lib, f"wgpu{name}", None)
+        if function is None or _plain(ffi.typeof(function)) != signature or not hasattr(libf, f"wgpu{name}"):
+            return f"wgpu{name} is missing or has changed"
+    structs = ffi.list_types()[0]
+    for name, fields in _STRUCTS.items():
+        found = ffi.typeof(f"WGPU{name}").fields if f"WGPU{name}" in structs else ()
+        if "; ".join(f"{_plain(field.type)} {key}" for key, field in found) != fields:
+            return f"WGPU{name} is missing or has changed"
+    for name, value in _CONSTANTS.items():
+        if getattr(lib, f"WGPU{name}", None) != value:
+            return f"WGPU{name} is missing or has changed"
+    wraps_handles = list(inspect.signature(GPUShaderModule).parameters) == ["label", "internal", "device"]
+    if not (wraps_handles and isinstance(getattr(device, "_internal", None), ffi.CData)):
+        return "its objects keep their handles in another way"
+    return None
+
+
+def _callback_info(requests: Requests, kind: str) -> Any:
+    """Tells wgpu to add the status to the answers.
+
+    The callback is `deque.append` itself, which ignores the arguments after the first. A Python function would let
+    signal handlers run, and cffi would drop both their exception and the answer.
+    """
+    if requests.callback is None:
+        append = ffi.callback("void(int)", requests.answers.append)
+        fields = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": ffi.cast(kind, append)}
+        requests.callback = ffi.new(f"{kind}Info *", fields), append
+    return requests.callback[0][0]
+
+
+class NativeCalls(Calls):
+    def __init__(self, device: Any) -> None:
+        super().__init__(device)
+        self._handle, self._queue = device._internal, device.queue._internal
+
+    def trusted_module(self, source: str) -> Any:
+        encoded = source.encode()
+        text, chained = ffi.new("char[]", encoded), ffi.new("WGPUShaderSourceWGSL *")
+        chained.chain.sType = lib.WGPUSType_ShaderSourceWGSL
+        chained.code.data, chained.code.length = text, len(encoded)
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", chained)
+        return GPUShaderModule("", libf.wgpuDeviceCreateShaderModuleTrusted(self._handle, descriptor, 0), self._device)
+
+    def dispatch(self, pipeline: Any, bind_group: Any, x: int, y: int) -> Dispatch:
+        return Dispatch(pipeline._internal, bind_group._internal, x, y, pipeline, bind_group)
 
     def write(self, buffer: Any, offset: int, data: Any) -> None:
-        """It lands at the start of the next submit."""
-        self.flush()
         memory = ffi.from_buffer(data)
         libf.wgpuQueueWriteBuffer(self._queue, buffer._internal, offset, memory, len(memory))
 
-    def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
-        """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
-        if self._is_hardware and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._is_busy():
-            self._waiting += dispatches
-            return
-        self.submit(dispatches)
-        if self._is_hardware:
-            _unfinished[_address(self._queue)] += 1
-            notify = {"mode": lib.WGPUCallbackMode_AllowProcessEvents, "callback": _on_done, "userdata1": self._queue}
-            lib.wgpuQueueOnSubmittedWorkDone(self._queue, notify)
-
-    def _is_busy(self) -> bool:
-        """Whether short work that was submitted earlier is still running."""
-        lib.wgpuDevicePoll(self._device, False, _NULL)
-        return _unfinished[_address(self._queue)] > 0
-
-    def flush(self) -> None:
-        if self._waiting:
-            self.submit()
-
-    def submit(
-        self,
-        dispatches: Sequence[Dispatch] = (),
-        copies: Iterable[Copy] = (),
-        clear: tuple[Any, int, int] | None = None,
-    ) -> None:
-        """Clear, then dispatch, then copy."""
-        if clear is not None:
-            self.flush()
-        dispatches = [*self._waiting, *dispatches] if self._waiting else dispatches
-        encoder = lib.wgpuDeviceCreateCommandEncoder(self._device, _NULL)
+    def submit(self, clear: Clear | None, dispatches: Sequence[Dispatch], copies: Iterable[Copy]) -> None:
+        encoder = lib.wgpuDeviceCreateCommandEncoder(self._handle, _NULL)
         try:
             if clear is not None:
-                lib.wgpuCommandEncoderClearBuffer(encoder, clear[0]._internal, *clear[1:])
+                lib.wgpuCommandEncoderClearBuffer(encoder, clear.buffer._internal, clear.offset, clear.nbytes)
             if dispatches:
-                self._record(encoder, dispatches)
+                _record(encoder, dispatches)
             for source, source_offset, target, target_offset, nbytes in copies:
                 lib.wgpuCommandEncoderCopyBufferToBuffer(
                     encoder, source._internal, source_offset, target._internal, target_offset, nbytes
                 )
-            commands = libf.wgpuCommandEncoderFinish(encoder, _NULL)
+            commands = libf.wgpuCommandEncoderFinish(encoder, _NULL)  # it reports the errors of all the calls above
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-        self._marks.append(lib.wgpuQueueSubmitForIndex(self._queue, 1, [commands]))
-        self._waiting = []
-        self._stats.submits += 1
+        lib.wgpuQueueSubmit(self._queue, 1, [commands])
         lib.wgpuCommandBufferRelease(commands)
-        if len(self._marks) >= 2 * IN_FLIGHT:
-            mark = [self._marks.popleft() for _ in range(IN_FLIGHT)][-1]
-            lib.wgpuDevicePoll(self._device, True, ffi.new("WGPUSubmissionIndex *", mark))
 
-    def _record(self, encoder: Any, dispatches: Sequence[Dispatch]) -> None:
-        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, _NULL)
-        set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
-        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-        try:
-            for pipeline, group, x, y, _ in dispatches:
-                set_pipeline(compute, pipeline)
-                set_group(compute, 0, group, 0, _NULL)
-                dispatch(compute, x, y, 1)
-        finally:
-            lib.wgpuComputePassEncoderEnd(compute)
-            lib.wgpuComputePassEncoderRelease(compute)
+    def poll(self) -> None:
+        lib.wgpuDevicePoll(self._handle, False, _NULL)
 
-    def wait(self) -> None:
-        self.flush()
-        lib.wgpuDevicePoll(self._device, True, _NULL)
-        self._marks.clear()
+    def request_done(self, requests: Requests) -> None:
+        lib.wgpuQueueOnSubmittedWorkDone(self._queue, _callback_info(requests, "WGPUQueueWorkDoneCallback"))
 
-    def start_mapping(self, buffer: Any, nbytes: int) -> None:
-        notify = {
-            "mode": lib.WGPUCallbackMode_AllowProcessEvents,
-            "callback": _on_mapped,
-            "userdata1": buffer._internal,
-        }
-        lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, nbytes, notify)
+    def request_mapping(self, buffer: Any, nbytes: int, requests: Requests) -> None:
+        info = _callback_info(requests, "WGPUBufferMapCallback")
+        lib.wgpuBufferMapAsync(buffer._internal, lib.WGPUMapMode_Read, 0, nbytes, info)
 
-    def is_mapped(self, buffer: Any) -> bool:
-        return _address(buffer._internal) in _map_status
-
-    def await_mapping(self, buffer: Any) -> None:
-        """Wait in short steps, so that Ctrl-C gets through and later submits are not waited for."""
-        key, start = _address(buffer._internal), time.perf_counter()
-        while key not in _map_status:
-            lib.wgpuDevicePoll(self._device, False, _NULL)
-            waited = time.perf_counter() - start
-            if key not in _map_status and (waited > SPIN_SECONDS or not self._is_hardware):
-                time.sleep(min(waited / 200, 0.005))
-
-    def take_mapped(self, buffer: Any, out: Any) -> None:
-        """Fill `out` from a buffer whose mapping has come through, and unmap it."""
-        if _map_status.pop(_address(buffer._internal)) != lib.WGPUMapAsyncStatus_Success:
-            raise RuntimeError("the device could not be read: it was lost, perhaps to a driver reset")
-        ffi.memmove(out, lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, len(out)), len(out))
+    def take_mapped(self, buffer: Any, nbytes: int) -> bytearray:
+        data = bytearray(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer._internal, 0, nbytes), nbytes))
         lib.wgpuBufferUnmap(buffer._internal)
+        return data
 
     def tick_seconds(self) -> float:
         return float(lib.wgpuQueueGetTimestampPeriod(self._queue)) * 1e-9
+
+
+def _record(encoder: Any, dispatches: Sequence[Dispatch]) -> None:
+    compute = lib.wgpuCommandEncoderBeginComputePass(encoder, _NULL)
+    set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+    dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+    try:
+        for pipeline, group, x, y, _, _ in dispatches:
+            set_pipeline(compute, pipeline)
+            set_group(compute, 0, group, 0, _NULL)
+            dispatch(compute, x, y, 1)
+    finally:
+        lib.wgpuComputePassEncoderEnd(compute)
+        lib.wgpuComputePassEncoderRelease(compute)

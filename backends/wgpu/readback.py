@@ -1,71 +1,62 @@
-"""Reading device memory through staging buffers that are kept, and learning of bad indices on the way."""
+"""Reading device memory through staging buffers that are kept."""
 
 from __future__ import annotations
 
-import struct
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import wgpu
 
-from lazygrad.backends.wgpu.native import Copy, Dispatch, Queue
+from lazygrad.backends.wgpu.calls import Clear, Copy, Dispatch, Requests
+from lazygrad.backends.wgpu.queue import Queue
 from lazygrad.kernels.index import power_of_two
-from lazygrad.runtime.backend import index_error
+from lazygrad.runtime.readback import FAULT_BYTES, Read, Reader
 
-FAULT_BYTES = 8  # the words of the fault buffer that say what went wrong; they lead every read
-_USAGE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-
-
-class _Read:
-    def __init__(self, staging: Any, nbytes: int, faults_seen: int) -> None:
-        self.staging = staging
-        self.data = bytearray(nbytes)
-        self.arrived = False
-        self.faults_seen = faults_seen
+USAGE = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+SMALLEST = 1 << 14  # bytes of a staging buffer
 
 
-class Reader:
-    def __init__(self, device: Any, queue: Queue, fault: Any) -> None:
-        self._device, self._queue, self._fault = device, queue, fault
-        self._idle: dict[int, list[Any]] = defaultdict(list)
-        self._underway: deque[_Read] = deque()
-        self._faults_seen = 0
+class Staging(NamedTuple):
+    buffer: Any
+    mapping: Requests
 
-    def submit(
-        self, pieces: Sequence[tuple[Any, int, int]], dispatches: Sequence[Dispatch] = (), clear: Any = None
-    ) -> _Read:
-        """Submit `dispatches`, and after them a copy of each (buffer, offset, bytes) to the host."""
-        while self._underway and self._queue.is_mapped(self._underway[0].staging):
+
+class WgpuReader(Reader):
+    def __init__(self, queue: Queue, fault: Any, create_buffer: Callable[[int, int], Any]) -> None:
+        super().__init__()
+        self._queue, self._fault, self._create_buffer = queue, fault, create_buffer
+        self._idle: dict[int, list[Staging]] = defaultdict(list)
+
+    def staging(self, nbytes: int) -> Staging:
+        """Room for a read of that many bytes, or OutOfMemoryError."""
+        while self._underway and not self._underway[0].staging.mapping.open() and self._wait_for(self._underway[0]):
             self._finish_oldest()
-        nbytes = FAULT_BYTES + sum(length for _, _, length in pieces)
-        size = FAULT_BYTES + power_of_two(max(nbytes - FAULT_BYTES, 1 << 14))
-        staging = self._idle[size].pop() if self._idle[size] else self._device.create_buffer(size=size, usage=_USAGE)
+        size = FAULT_BYTES + power_of_two(max(nbytes, SMALLEST))
+        return self._idle[size].pop() if self._idle[size] else Staging(self._create_buffer(size, USAGE), Requests())
+
+    def release(self) -> None:
+        """Free the staging buffers that are not in use."""
+        self._idle.clear()
+
+    def submit(self, staging: Staging, pieces: Sequence[tuple[Any, int, int]], dispatches: Sequence[Dispatch]) -> Read:
+        """Submit `dispatches`, and after them a copy of each (buffer, offset, bytes) to the host."""
         copies, end = [], 0
         for buffer, offset, length in [(self._fault, 0, FAULT_BYTES), *pieces]:
-            copies.append(Copy(buffer, offset, staging, end, length))
+            copies.append(Copy(buffer, offset, staging.buffer, end, length))
             end += length
-        self._queue.submit(dispatches, copies, clear)
-        self._queue.start_mapping(staging, nbytes)
-        self._underway.append(_Read(staging, nbytes, self._faults_seen))
-        return self._underway[-1]
+        self._queue.submit(dispatches, copies)
+        self._queue.request_mapping(staging.buffer, end, staging.mapping)
+        return self._started(staging, end)
 
-    def _finish_oldest(self) -> None:
-        self._queue.await_mapping(self._underway[0].staging)
-        read = self._underway.popleft()
-        self._queue.take_mapped(read.staging, read.data)
-        read.arrived = True
-        self._idle[read.staging.size].append(read.staging)
+    def _wait_for(self, read: Read) -> bool:
+        self._queue.check()
+        return self._queue.wait_for(read.staging.mapping)
 
-    def wait(self, read: _Read) -> memoryview:
-        while not read.arrived:
-            if not self._underway:
-                raise RuntimeError("the device could not be read: it was lost, perhaps to a driver reset")
-            self._finish_oldest()
-        size, index = struct.unpack_from("Ii", read.data)
-        # A read that was already underway when a fault was reported carries that same fault.
-        if size and read.faults_seen == self._faults_seen:
-            self._faults_seen += 1
-            self._queue.submit(clear=(self._fault, 0, FAULT_BYTES))
-            raise index_error(index, size - 1)
-        return memoryview(read.data)[FAULT_BYTES:]
+    def _take(self, read: Read) -> bytearray:
+        data = self._queue.calls.take_mapped(read.staging.buffer, read.nbytes)
+        self._idle[read.staging.buffer.size].append(read.staging)
+        return data
+
+    def _clear_fault(self) -> None:
+        self._queue.submit(clear=Clear(self._fault, 0, FAULT_BYTES))

@@ -7,6 +7,7 @@ Other packages add theirs under the entry point group `lazygrad.backends`.
 from __future__ import annotations
 
 import importlib
+import operator
 import os
 import re
 import sys
@@ -18,14 +19,19 @@ from threading import RLock
 from types import ModuleType
 
 from lazygrad.runtime.backend import Backend, DeviceInfo, Stats
+from lazygrad.runtime.interrupts import Uninterrupted
 
 _BUILT_IN = ("wgpu", "cuda", "numpy")
 _ALIASES = {"cpu": "numpy"}
 _ENTRY_POINTS = "lazygrad.backends"
+AFTER_FORK = "a GPU cannot be used after fork: start processes with the 'spawn' method"
 
 lock = RLock()  # one thread at a time opens devices, plans and launches
 _known: dict[tuple[str, int], Device] = {}
 _default: Device | None = None
+
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it does not have
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Device:
@@ -44,6 +50,8 @@ class Device:
         kind = _ALIASES.get(match[1], match[1]) if match else ""
         if not match or (kind not in _BUILT_IN and kind not in backend_names()):
             raise RuntimeError(f"unknown device {name!r}: use one of {', '.join(backend_names())}, or wgpu:N")
+        if index is not None and operator.index(index) < 0:
+            raise RuntimeError(f"a device's index cannot be negative, and is {index}")
         if match[1] == "cpu":
             _mention_gpu()
         key = kind, int(match[2] or 0) if index is None else index
@@ -56,7 +64,7 @@ class Device:
     @property
     def _backend(self) -> Backend:
         if self._opened is None:
-            with lock:
+            with lock, Uninterrupted():
                 self._opened = self._opened or backend_module(self.type).open_device(self.index)
         return self._opened
 
@@ -79,10 +87,18 @@ class Device:
         return Device, (str(self),)
 
 
+def _adapters() -> tuple[list[DeviceInfo], str]:
+    """The wgpu devices, and why if there are none. numpy must still work where wgpu's library does not load."""
+    try:
+        return backend_module("wgpu").list_devices(), "wgpu found no graphics adapter"
+    except (ImportError, OSError, RuntimeError) as error:
+        return [], f"wgpu could not be loaded: {error}"
+
+
 @cache
 def _mention_gpu() -> None:
     """Scripts written for PyTorch choose "cpu" when they find no CUDA, and would leave the GPU idle unawares."""
-    adapters = backend_module("wgpu").list_devices()
+    adapters, _ = _adapters()
     if adapters and adapters[0].type != "cpu":
         print(
             f'lazygrad: "cpu" is the numpy backend, but {adapters[0].name} is here too: use "wgpu" for it, '
@@ -97,7 +113,8 @@ def backend_names() -> list[str]:
 
 def backend_module(name: str) -> ModuleType:
     if name in _BUILT_IN:
-        return importlib.import_module(f"lazygrad.backends.{name}")
+        with Uninterrupted():  # a library that was half imported may never import again
+            return importlib.import_module(f"lazygrad.backends.{name}")
     module: ModuleType = entry_points(group=_ENTRY_POINTS)[name].load()
     return module
 
@@ -114,12 +131,10 @@ def _choose_default() -> Device:
             return _opened(name)
         except RuntimeError as error:
             raise RuntimeError(f"BACKEND={name}: {error}") from None
-    adapters = backend_module("wgpu").list_devices()
-    if not adapters:
-        why = "wgpu found no graphics adapter"
-    elif adapters[0].type == "cpu":
+    adapters, why = _adapters()
+    if adapters and adapters[0].type == "cpu":
         why = f"the only wgpu adapter, {adapters[0].name}, is software and slower (BACKEND=wgpu uses it anyway)"
-    else:
+    elif adapters:
         try:
             return _opened("wgpu")
         except RuntimeError as error:
@@ -136,7 +151,7 @@ def _opened(name: str | Device) -> Device:
 
 def adopt(kind: str, open_backend: Callable[[str], Backend]) -> Device:
     """A device for a backend that is opened in a special way. Its index is past those of real devices."""
-    with lock:
+    with lock, Uninterrupted():
         device = Device(kind, max([99, *(index for _, index in _known if index >= 100)]) + 1)
         device._opened = open_backend(str(device))
         return device

@@ -1,6 +1,7 @@
 """The half of a GPU backend that is the same for all: scheduling, memory and the plan's parameters.
 
-A backend that builds on it is a printer, an allocator and a launcher.
+A backend that builds on it is a printer, an allocator and a launcher. Ctrl-C is held back while it is called to
+allocate, launch or transfer, so its waits should use `interrupts.wait_for`.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from lazygrad.kernels.limits import Limits
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable
 from lazygrad.runtime.cache import BoundedCache
+from lazygrad.runtime.interrupts import Uninterrupted
 from lazygrad.runtime.pool import Memory, Pool, PooledBuffer
 from lazygrad.schedule.memory import size_class
 from lazygrad.schedule.plan import Plan, check_size, schedule
@@ -143,9 +145,10 @@ class KernelBackend(Backend):
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         check_size(array.shape, array.size, array.nbytes, self.limits)
-        buffer = self._new_buffer(array.nbytes)
-        if array.size:
-            self.write(_memory(buffer), array.reshape(-1).view(np.uint8))
+        with Uninterrupted():
+            buffer = self._new_buffer(array.nbytes)
+            if array.size:
+                self.write(_memory(buffer), array.reshape(-1).view(np.uint8))
         return buffer
 
     def download(self, buffer: Buffer, size: int, dtype: DType) -> NDArray[Any]:
@@ -153,16 +156,18 @@ class KernelBackend(Backend):
         if buffer.on_read is not None:
             buffer.on_read()
         mirror, buffer.mirror, buffer.on_read = buffer.mirror, None, None
-        if mirror is not None:
-            return np.frombuffer(mirror[0](), dtype.storage, size, mirror[1]).copy()
-        result = np.empty(size, dtype.storage)
-        self.read(_memory(buffer), result.view(np.uint8))
+        with Uninterrupted():
+            if mirror is not None:
+                return np.frombuffer(mirror[0](), dtype.storage, size, mirror[1]).copy()
+            result = np.empty(size, dtype.storage)
+            self.read(_memory(buffer), result.view(np.uint8))
         return result
 
     def copy(self, buffer: Buffer) -> Buffer:
         source = _memory(buffer)
-        result = self._new_buffer(source.size)
-        self.copy_memory(source, _memory(result))
+        with Uninterrupted():
+            result = self._new_buffer(source.size)
+            self.copy_memory(source, _memory(result))
         return result
 
 
@@ -276,6 +281,10 @@ class PlanRunner(Executable):
         self._runs_unread = 0
 
     def run(self, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
+        with Uninterrupted():
+            return self._run(inputs, scalars, reads)
+
+    def _run(self, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int]) -> list[Buffer]:
         pool, nbytes = self._backend.pool, self._plan.output_bytes
         fresh = pool.take(self._sizes)
         memory = (*[buffer.memory for buffer in inputs], *fresh)

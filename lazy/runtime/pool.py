@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from lazygrad.runtime.backend import Buffer, Stats
+from lazygrad.runtime.interrupts import Uninterrupted
+
+Result = TypeVar("Result")
 
 SLACK = 1.5  # the pool holds at most this many times the most that was ever in use,
 SPARE = 64 << 20  # and this many bytes more
@@ -57,8 +60,22 @@ class Pool:
 
     def release(self) -> None:
         """Free all the memory that no tensor holds."""
-        self._sort_returned()
-        self._trim(0)
+        with Uninterrupted():
+            self._sort_returned()
+            self._trim(0)
+
+    def with_room(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Call something that takes device memory outside the pool, and raises MemoryError if there is none."""
+        try:
+            return function(*args)
+        except MemoryError:
+            self.release()
+        try:
+            return function(*args)
+        except MemoryError as error:
+            raise OutOfMemoryError(
+                f"the device is out of memory: {error}, and tensors hold {self._stats.bytes_live:,} bytes"
+            ) from None
 
     def _sort_returned(self) -> None:
         sizes, now = set(), next(self._clock)
@@ -73,13 +90,14 @@ class Pool:
 
     def _grow(self, taken: list[Memory | None], sizes: tuple[int, ...]) -> None:
         missing = sum(size for size, memory in zip(sizes, taken, strict=True) if memory is None)
-        self._most_used = max(self._most_used, self._stats.bytes_live + sum(sizes))
-        self._trim(int(SLACK * self._most_used) + SPARE - missing)
+        most_used = max(self._most_used, self._stats.bytes_live + sum(sizes))
+        self._trim(int(SLACK * most_used) + SPARE - missing)
         for i, size in enumerate(sizes):
             if taken[i] is None:
                 taken[i] = memory = Memory(self._allocate_or_trim(size, sum(sizes)), size, next(self._clock))
                 self._all.add(memory)
                 self._total += size
+        self._most_used = most_used  # only now, or a request that failed would lift the pool's bound for good
 
     def _allocate_or_trim(self, size: int, wanted: int) -> Any:
         try:

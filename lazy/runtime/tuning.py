@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import time
 from collections.abc import Sequence
 
@@ -18,7 +19,7 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.runtime.compute import upload_to
 from lazygrad.runtime.devices import Device, lock, resolve
-from lazygrad.runtime.disk import cache_folder, write_cached
+from lazygrad.runtime.disk import cache_folder, read_cached, write_cached
 from lazygrad.runtime.launcher import KernelBackend, PlanRunner
 from lazygrad.schedule.plan import schedule
 
@@ -26,6 +27,7 @@ TRIED = 12  # tilings for each product
 ROUNDS, ROUND_SECONDS = 3, 0.008
 SMALLEST = 1 << 24  # multiply-adds; launching a smaller product takes longer than running it
 LARGEST_BYTES = 1 << 30  # of an operand; a convolution's would be far larger as a plain matrix than it really is
+FILE_BYTES = 1 << 16  # an answer takes about two thousand
 
 
 def measure(backend: KernelBackend, problem: Problem, tilings: Sequence[Tiling]) -> list[float]:
@@ -52,13 +54,25 @@ def measure(backend: KernelBackend, problem: Problem, tilings: Sequence[Tiling])
         return (time.perf_counter() - start) / runs
 
     # A device that is left idle lowers its clock, so keep it busy, and let the tilings take turns.
-    outer, backend.on_timed = backend.on_timed, None
+    outer = backend.on_timed
     try:
+        backend.on_timed = None
         runs = max(1, int(ROUND_SECONDS / min(seconds(runner, 1) for runner in runners)))
         rounds = [[seconds(runner, runs) for runner in runners] for _ in range(ROUNDS)]
     finally:
         backend.on_timed = outer
     return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _stored_best(data: bytes, question: str, count: int) -> int | None:
+    """The fastest of `count` tilings, or None unless the file answers this question and agrees with itself."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        stored = json.loads(data)
+        seconds = stored["seconds"]
+        if stored["question"] == question and len(seconds) == count and all(0 < each < math.inf for each in seconds):
+            best: int = seconds.index(min(seconds))
+            return best if stored["best"] == best else None
+    return None
 
 
 class Tuner:
@@ -75,11 +89,11 @@ class Tuner:
             return tilings[0]
         question = repr((backend.info.name, backend.info.api, backend.limits, problem, tilings))
         path = cache_folder() / "tiles" / f"{hashlib.sha256(question.encode()).hexdigest()[:32]}.json"
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-            return tilings[int(json.loads(path.read_bytes())["best"])]  # a damaged file is measured again
-        seconds = measure(backend, problem, tilings)
-        best = seconds.index(min(seconds))
-        write_cached(path, json.dumps({"question": question, "seconds": seconds, "best": best}).encode())
+        best = _stored_best(read_cached(path, FILE_BYTES), question, len(tilings))
+        if best is None:
+            seconds = measure(backend, problem, tilings)
+            best = seconds.index(min(seconds))
+            write_cached(path, json.dumps({"question": question, "seconds": seconds, "best": best}).encode())
         return tilings[best]
 
 

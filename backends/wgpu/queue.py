@@ -1,0 +1,165 @@
+"""One device's queue: when work is submitted, how it is waited for, and what happens once the device is lost.
+
+wgpu-native aborts the process when a submit or a poll fails. So every failure that it does report is checked for a
+lost device, and a lost device is never called again. The methods here need Ctrl-C to be held back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import wgpu
+
+from lazygrad.backends.wgpu import lifetime
+from lazygrad.backends.wgpu.calls import Calls, Clear, Copy, Dispatch, Requests
+from lazygrad.runtime import interrupts
+from lazygrad.runtime.backend import DeviceInfo, Stats
+
+IN_FLIGHT = 32  # submits; the host may run up to twice this far ahead of the device
+MAX_WAITING = 32  # dispatches that may wait for a later submit
+EXIT_SECONDS = 1  # how long the end of the process waits for a GPU, whose driver can cancel the rest
+
+
+def _fastest_calls(device: Any) -> Calls:
+    try:
+        native = importlib.import_module("lazygrad.backends.wgpu.native")
+        why = native.mismatch(device)
+        if why is None:
+            calls: Calls = native.NativeCalls(device)
+            return calls
+    except Exception as error:  # a private layer can change in any way
+        why = f"its cffi layer has changed ({error})"
+    warnings.warn(f"lazygrad is using the slower, public API of wgpu {wgpu.__version__}, since {why}", stacklevel=1)
+    return Calls(device)
+
+
+class Queue:
+    def __init__(self, device: Any, info: DeviceInfo, stats: Stats) -> None:
+        self.calls = _fastest_calls(device)
+        self.is_hardware = info.type != "cpu"
+        self._device, self._name, self._stats = device, info.name, stats
+        self._is_lost = False
+        self._waiting: list[Dispatch] = []
+        # Each is answered when the work before it is done: short work, every IN_FLIGHT submits, and all of it.
+        self._short, self._laps, self._everything = Requests(), Requests(), Requests()
+        self._submits = 0
+        lifetime.at_exit.append(self._wait_at_exit)
+
+    # Failure
+
+    def check(self) -> None:
+        """Raise if the device cannot be used."""
+        lifetime.check()
+        if self._is_lost:
+            raise self._lose()
+
+    def _lose(self) -> RuntimeError:
+        self._is_lost = True
+        return RuntimeError(
+            f"the device was lost: {self._name} was reset or removed, or its driver ran out of memory. "
+            "Its tensors are gone, and only a new process can use it again"
+        )
+
+    def probe(self) -> None:
+        """Like `check`, but it asks wgpu, which has no plainer way to tell."""
+        self.check()
+        try:
+            self._device.create_buffer(size=0, usage=wgpu.BufferUsage.COPY_DST)
+        except wgpu.GPUError as answer:
+            if "lost" in str(answer):
+                raise self._lose() from None
+
+    def failure(self, error: Exception, doing: str) -> Exception:
+        """What to raise for an error of wgpu's, unless the device is lost. It is a MemoryError if that is full."""
+        self.probe()
+        if isinstance(error, wgpu.GPUOutOfMemoryError) or "not enough memory" in str(error).lower():
+            return MemoryError(f"{self._name} has no memory to {doing}")
+        return RuntimeError(f"{self._name} could not {doing}: {error}")
+
+    # Submitting
+
+    def write(self, buffer: Any, offset: int, data: Any) -> None:
+        """It lands at the start of the next submit."""
+        self.flush()
+        try:
+            self.calls.write(buffer, offset, data)
+        except wgpu.GPUError as error:
+            raise self.failure(error, "take an upload") from None
+
+    def put_off(self, dispatches: Sequence[Dispatch]) -> None:
+        """They go with the next submit."""
+        self._waiting += dispatches
+
+    def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
+        """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
+        if self.is_hardware and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._open(self._short):
+            self.put_off(dispatches)
+            return
+        self.submit(dispatches)
+        if self.is_hardware:
+            self._request_done(self._short)
+
+    def flush(self) -> None:
+        self.check()
+        if self._waiting:
+            self.submit()
+
+    def submit(
+        self, dispatches: Sequence[Dispatch] = (), copies: Iterable[Copy] = (), clear: Clear | None = None
+    ) -> None:
+        """Clear, then dispatch, then copy."""
+        self.check()
+        if clear is not None:
+            self.flush()
+        try:
+            self.calls.submit(clear, [*self._waiting, *dispatches] if self._waiting else dispatches, copies)
+        except wgpu.GPUError as error:
+            raise self.failure(error, "run a plan") from None
+        self._waiting = []
+        self._stats.submits += 1
+        self._submits += 1
+        if self._submits % IN_FLIGHT == 0:
+            self._request_done(self._laps)
+            self.wait_for(self._laps, leave=1)
+
+    def request_mapping(self, buffer: Any, nbytes: int, requests: Requests) -> None:
+        requests.made += 1
+        self.calls.request_mapping(buffer, nbytes, requests)
+
+    def _request_done(self, requests: Requests) -> None:
+        requests.made += 1
+        self.calls.request_done(requests)
+
+    # Waiting
+
+    def _open(self, requests: Requests) -> int:
+        self.check()
+        self.calls.poll()
+        return requests.open()
+
+    def wait_for(self, requests: Requests, leave: int = 0, spin_seconds: float = interrupts.SPIN_SECONDS) -> bool:
+        """Wait until at most `leave` of the requests are open. False means that Ctrl-C ended the wait."""
+        spin_seconds = spin_seconds if self.is_hardware else 0  # a software driver needs the cores
+        is_done = requests.open() <= leave or interrupts.wait_for(lambda: self._open(requests) <= leave, spin_seconds)
+        if requests.failed:
+            raise self._lose()
+        return is_done
+
+    def wait(self, spin_seconds: float = interrupts.SPIN_SECONDS) -> bool:
+        """Wait for all the work. False means that Ctrl-C ended the wait."""
+        self.flush()
+        self._request_done(self._everything)
+        return self.wait_for(self._everything, spin_seconds=spin_seconds)
+
+    def _wait_at_exit(self) -> None:
+        """A software driver runs its kernels in this process, and could crash if its libraries were unloaded first."""
+        deadline = time.monotonic() + (EXIT_SECONDS if self.is_hardware else float("inf"))
+        with contextlib.suppress(RuntimeError), interrupts.Uninterrupted():
+            self.check()
+            self._request_done(self._everything)
+            interrupts.wait_for(lambda: not self._open(self._everything) or time.monotonic() > deadline, 0)

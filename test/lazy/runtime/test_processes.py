@@ -1,0 +1,202 @@
+"""Faults that need a process of their own: forks, exits, a lost or full device, and a Jupyter kernel."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+HANG_SECONDS = 180
+PRELUDE = """
+import contextlib, os, signal, sys, threading
+import numpy as np
+import lazygrad as lg
+
+@contextlib.contextmanager
+def raises(text):
+    try:
+        yield
+    except RuntimeError as error:
+        assert text in str(error), error
+    else:
+        raise AssertionError(f"nothing was raised about {text}")
+"""
+
+
+@pytest.fixture(params=["wgpu", "cuda"])
+def gpu(request):
+    request.getfixturevalue({"wgpu": "adapter", "cuda": "card"}[request.param])
+    return request.param
+
+
+def run(script, backend):
+    """It must end cleanly. Gives what it printed, to stdout and to stderr."""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", PRELUDE + textwrap.dedent(script)]
+    environment = os.environ | {"BACKEND": backend}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
+    assert result.returncode == 0, result.stderr
+    return result.stdout, result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_cannot_use_the_gpu_but_can_use_numpy_and_exit(gpu):
+    script = """
+        def in_a_child(*uses):
+            if not os.fork():
+                for use in uses:
+                    with raises("after fork"):
+                        use()
+                print((lg.ones(2, device="numpy") + 1).tolist())
+                sys.exit(7)
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+
+        lg.devices()  # this loads the drivers
+        in_a_child(lambda: lg.ones(1))
+
+        x, stop = lg.ones(4).realize(), threading.Event()
+        double = lg.jit(lambda x: x * 2)
+
+        def compute():
+            while not stop.is_set():
+                assert double(x).tolist() == [2] * 4
+
+        thread = threading.Thread(target=compute, daemon=True)
+        thread.start()
+        uses = x.tolist, (x + 1).realize, lambda: double(x), lambda: lg.tensor([1]), lg.synchronize
+        in_a_child(*uses)
+        stop.set()
+        thread.join()
+        print(double(x).tolist())
+    """
+    assert run(script, gpu) == ("[2.0, 2.0]\n[2.0, 2.0]\n[2.0, 2.0, 2.0, 2.0]\n", "")
+
+
+def test_threads_may_outlive_the_main_one_and_work_may_be_in_flight_at_exit(gpu):
+    script = """
+        x = lg.ones(256, 256).realize()
+
+        def forever():
+            while True:
+                (x + 1).sum().item()
+
+        def after_the_main_thread():
+            threading.main_thread().join()
+            print((x.softmax(0) @ x).sum().item())
+            for _ in range(5):
+                (x @ x).realize()
+
+        threading.Thread(target=forever, daemon=True).start()
+        threading.Thread(target=after_the_main_thread).start()
+    """
+    assert run(script, gpu) == ("65536.0\n", "")
+
+
+def test_a_lost_device_raises_at_every_use_and_numpy_still_works(adapter):
+    script = """
+        from lazygrad.backends.wgpu import open_variant
+
+        def profile(x):
+            with lg.profile(x.device):
+                (x * 2).realize()
+
+        USES = [
+            lambda x, double: x.tolist(),
+            lambda x, double: (x * 2).realize(),
+            lambda x, double: double(x),
+            lambda x, double: x.exp().realize(),  # a compile
+            lambda x, double: lg.tensor(np.ones(4, np.float32), device=x.device),
+            lambda x, double: lg.tensor(np.ones(1 << 20, np.float32), device=x.device),
+            lambda x, double: lg.synchronize(x.device),
+            lambda x, double: profile(x),
+        ]
+        for number, first in enumerate(USES):  # each use is once the first to meet the loss
+            x, double = lg.ones(4, device=open_variant(units=1 + number)).realize(), lg.jit(lambda x: x * 2)
+            assert double(x).tolist() == (x * 2).tolist()
+            x.device._backend._device.destroy()
+            for use in (first, *USES):
+                with raises("the device was lost"):
+                    use(x, double)
+        print((lg.ones(2, device="numpy") + 1).tolist(), (lg.ones(2) + 1).tolist())
+    """
+    assert run(script, "wgpu")[0] == "[2.0, 2.0] [2.0, 2.0]\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the address space")
+def test_a_driver_that_is_really_out_of_memory_raises_and_recovers(adapter):
+    script = """
+        import resource
+
+        if lg.devices()[0].type != "cpu":
+            sys.exit(print("skip"))
+        data = np.arange(8 << 20, dtype=np.float32)
+        x, small = lg.tensor(data), lg.tensor([1.0, 2.0])
+        (x + 1).realize(), (small * 2).tolist()
+        lg.synchronize()
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (400 << 20), resource.RLIM_INFINITY))
+        for make in (lambda: (x + 1).realize(), lambda: lg.tensor(data)):
+            held = []
+            with raises("33,554,432"):
+                for _ in range(100):
+                    held.append(make())
+            assert (small * 2).tolist() == [2, 4]
+            del held
+            x.device._backend.release_memory()  # numpy needs room too
+            assert np.array_equal(x.numpy(), data)
+    """
+    if run(script, "wgpu")[0] == "skip\n":
+        pytest.skip("only a software adapter's memory is the process's own")
+
+
+def test_jupyter_with_an_interrupt_and_a_cell_that_is_run_again(gpu, tmp_path, monkeypatch):
+    manager = pytest.importorskip("jupyter_client.manager")
+    pytest.importorskip("ipykernel")
+    for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    kernel, client = manager.start_new_kernel(HANG_SECONDS, env=os.environ | {"BACKEND": gpu})
+
+    def cell(code):
+        """What it printed, and the name of its error. A cell that prints "running" is interrupted."""
+        printed = []
+
+        def watch(message):
+            printed.append(message["content"].get("text", ""))
+            if "running" in printed[-1]:
+                kernel.interrupt_kernel()
+
+        reply = client.execute_interactive(
+            textwrap.dedent(code), output_hook=watch, stop_on_error=False, timeout=HANG_SECONDS
+        )
+        return "".join(printed).strip(), reply["content"].get("ename")
+
+    define = """
+        import asyncio, itertools, lazygrad as lg
+        assert asyncio.get_running_loop()
+        up, down = lg.zeros(500).realize(), lg.zeros(300).realize()
+
+        @lg.jit
+        def step():
+            return up.add_(1).sum() + down.sub_(1).sum()
+
+        print(step().item())
+    """
+    loop = """
+        for turn in itertools.count():
+            step().item()
+            if turn == 3:
+                print("running", flush=True)
+    """
+    check = """
+        steps = up[0].item()
+        print(steps > 4, up.tolist() == [steps] * 500, down.tolist() == [-steps] * 300, step().item() / (steps + 1))
+    """
+    try:
+        for _ in range(2):
+            assert cell(define) == ("200.0", None)
+            for _ in range(2):
+                assert cell(loop) == ("running", "KeyboardInterrupt")
+                assert cell(check) == ("True True True 200.0", None)
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel()
