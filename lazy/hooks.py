@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from lazygrad.frontend.attention import scaled_dot_product_attention
@@ -16,7 +17,7 @@ from lazygrad.frontend.shaping import sliced, windows
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.frontend.views import Reshape
 from lazygrad.ops.dtypes import float32
-from lazygrad.runtime import cell
+from lazygrad.runtime import cell, rollback
 from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cell import Cell, guard
 from lazygrad.runtime.compute import no_collection
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from lazygrad.runtime.portable import Bundle
 
 __all__ = [
-    "Fixed", "class_indices", "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gelu",
+    "Fixed", "all_or_nothing",
+    "class_indices", "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gelu",
     "guard", "linear", "lowered", "no_collection", "normalize", "note_rebind", "one_hot", "pad", "pick_class",
     "precise", "realize_step", "realize_with_step", "release_memory", "resolve", "scaled_dot_product_attention", "silu",
     "sliced", "storage_key", "web_bundle", "wide", "windows",
@@ -36,6 +38,11 @@ __all__ = [
 def fresh_scalars(source: Callable[[], Sequence[float]], device: str | Device) -> list[Tensor]:
     """The numbers that `source` gives, as 0-d float32 tensors. `jit` calls it again at each replay."""
     return [Tensor._wrap(node, resolve(device)) for node in cell.fresh_scalars(source, float32)]
+
+
+def all_or_nothing(tensors: Iterable[Tensor], undo: Callable[[], None]) -> AbstractContextManager[None]:
+    """For a block that writes `tensors` and computes them. If that fails they go back, and `undo` is called."""
+    return rollback.all_or_nothing([tensor._cell for tensor in tensors], undo)
 
 
 def note_rebind() -> None:

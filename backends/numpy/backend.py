@@ -14,6 +14,7 @@ from lazygrad.backends.numpy.plan import Call, Plan
 from lazygrad.graph.program import Program
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable, Stats
+from lazygrad.runtime.interrupts import deliver
 
 _USED_UP = np.empty(0)
 
@@ -42,6 +43,7 @@ def _owner(value: Any) -> Any:
 def _execute(calls: Sequence[Call], slots: list[Any]) -> None:
     look_up = slots.__getitem__
     for function, reads, result, frees in calls:
+        deliver()
         slots[result] = function(*map(look_up, reads))
         for slot in frees:
             slots[slot] = None
@@ -66,6 +68,7 @@ def _execute_measuring(calls: Sequence[Call], slots: list[Any]) -> int:
         slots[slot] = value
 
     for function, reads, result, frees in calls:
+        deliver()
         put(result, function(*[slots[read] for read in reads]))
         for slot in frees:
             put(slot, None)

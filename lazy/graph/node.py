@@ -23,7 +23,7 @@ class Node:
     once for each reader, so two nodes never share one `srcs` tuple.
     """
 
-    __slots__ = ("arg", "depth", "doubt", "dtype", "op", "payload", "serial", "shape", "srcs")
+    __slots__ = ("__weakref__", "arg", "depth", "doubt", "dtype", "op", "payload", "serial", "shape", "srcs")
 
     def __init__(
         self, op: Op, srcs: tuple[Node, ...], arg: Any, shape: Shape, dtype: DType, payload: Any = None

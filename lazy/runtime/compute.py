@@ -24,7 +24,8 @@ from lazygrad.runtime.interrupts import Uninterrupted
 def no_collection() -> Iterator[None]:
     """Pause the garbage collector. Graphs have no cycles, and its searches would double the time to build them."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # or this could undo another thread's `enable`, for good
+        gc.disable()
     try:
         yield
     finally:
@@ -52,7 +53,7 @@ def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -
         inputs = [node.payload for node in order if node.op is buffer]
         scalars = [node.payload for node in order if node.op is scalar]
         outputs = [order[step] for step in executable.outputs]
-        with Uninterrupted(bool(executable.overwrites) and not backend.is_host):
+        with Uninterrupted():
             try:
                 results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
             except IndexError:  # the host finds a bad index at once

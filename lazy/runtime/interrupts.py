@@ -33,17 +33,14 @@ def _on_main_thread() -> bool:
 class Uninterrupted:
     """A context in which Ctrl-C waits for the end, or for `deliver`. Only the main thread ever sees one."""
 
-    __slots__ = ("_handler", "_needed", "arrived")
-
-    def __init__(self, needed: bool = True) -> None:
-        self._needed = needed
+    __slots__ = ("_handler", "arrived")
 
     def _note(self, _number: int, _frame: FrameType | None) -> None:
         self.arrived = True
 
     def __enter__(self) -> None:
         global _holder
-        if _holder is None and self._needed and _on_main_thread() and callable(_signal.getsignal(_signal.SIGINT)):
+        if _holder is None and _on_main_thread() and callable(_signal.getsignal(_signal.SIGINT)):
             self.arrived = False
             self._handler = _signal.signal(_signal.SIGINT, self._note)
             _holder = self

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import gc
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from lazygrad.frontend.autograd import is_grad_enabled, no_grad
+from lazygrad.frontend.autograd import is_grad_enabled
 from lazygrad.frontend.tape import mode
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node
@@ -19,6 +17,8 @@ from lazygrad.runtime.compute import compute, no_collection
 from lazygrad.runtime.devices import Device, lock
 from lazygrad.runtime.recorder import Recorder
 from lazygrad.runtime.recording import Recording
+from lazygrad.runtime.rollback import Rollback
+from lazygrad.runtime.signature import Passed, map_leaves, signature
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -27,57 +27,6 @@ MAX_SIGNATURES, MAX_VARIANTS = 64, 8
 PATIENCE = 10  # recordings in a row before a warning
 
 _TENSOR = object()  # where a tensor stood among a function's results
-
-
-def _map(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    """`value` with each leaf of its nested tuples, lists and dicts replaced."""
-    if type(value) in (tuple, list):
-        return type(value)([_map(item, leaf) for item in value])
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_map(item, leaf) for item in value])
-    if isinstance(value, dict):
-        return type(value)({key: _map(item, leaf) for key, item in value.items()})
-    return leaf(value)
-
-
-class _Same:
-    """Stands for one very tensor in a signature."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._id = weakref.ref(tensor), id(tensor)
-
-    def __hash__(self) -> int:
-        return self._id
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self._tensor() is other._tensor() is not None
-
-
-def _is_trainable(tensor: Tensor) -> bool:
-    """Such an argument is treated as if the function had closed over it, since gradients must find it."""
-    return tensor._step is not None and tensor.is_leaf
-
-
-def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
-    """What a replay needs to be the same. The tensors that may differ are added to `tensors`."""
-    if isinstance(value, Tensor):
-        if _is_trainable(value):
-            return _Same(value)
-        for i, earlier in enumerate(tensors):
-            if earlier is value:
-                return i
-        tensors.append(value)
-        return value._shape, value._dtype, id(value._cell.device), value.requires_grad
-    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return type(value), *[_signature(item, tensors) for item in value]
-    if isinstance(value, dict):
-        return dict, *[(key, _signature(item, tensors)) for key, item in value.items()]
-    if not isinstance(value, Hashable):
-        raise TypeError(
-            f"jit: cannot tell whether an argument of type {type(value).__name__} has changed since the recording: "
-            "pass a tensor, or a hashable value"
-        )
-    return type(value), value.hex() if isinstance(value, float) else value
 
 
 class _Jitted:
@@ -90,7 +39,7 @@ class _Jitted:
         if watching.watcher is not None:
             return self.function(*args, **kwargs)
         tensors: list[Tensor] = []
-        key = _signature((args, kwargs) if kwargs else args, tensors), bool(kwargs), is_grad_enabled(), mode.autocast
+        key = signature((args, kwargs) if kwargs else args, tensors), bool(kwargs), is_grad_enabled(), mode.autocast
         with lock:
             variants = self.recordings.get(key) or []
             for recording, layout in variants:
@@ -99,28 +48,31 @@ class _Jitted:
                     self.misses = 0
                     return _filled(layout, recording.run(cells, tensors, recording.next_scalars()))
             with no_collection():
-                recording_made, layout, outputs = self.record(args, kwargs, tensors)
-            if recording_made is not None:
+                recorded, layout, outputs = self.record(args, kwargs, tensors)
+            if recorded is not None:
                 fresh = [variant for variant in variants if not variant[0].is_stale]
-                self.recordings.put(key, [(recording_made, layout), *fresh][:MAX_VARIANTS])
+                self.recordings.put(key, [(recorded, layout), *fresh][:MAX_VARIANTS])
         self.misses += 1
         if self.misses == PATIENCE:
-            why = (
-                "its arguments keep changing in shape or in Python values"
-                if recording_made
-                else "each call leaves a new tensor behind"
-            )
-            name = getattr(self.function, "__name__", type(self.function).__name__)
-            warnings.warn(
-                f"jit has recorded {name} {PATIENCE} times in a row, since {why}. Pass changing numbers as tensors, "
-                "and update state in place",
-                stacklevel=3,
-            )
+            self.warn(leaves_state=recorded is None)
         return _filled(layout, outputs)
+
+    def warn(self, leaves_state: bool) -> None:
+        why = "its arguments keep changing in shape or in Python values"
+        why = (
+            "each call leaves a new tensor behind, or changes a list or dict that it was given" if leaves_state else why
+        )
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        warnings.warn(
+            f"jit has recorded {name} {PATIENCE} times in a row, since {why}. Pass changing numbers as tensors, "
+            "and update state in place",
+            stacklevel=4,
+        )
 
     def record(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[Recording | None, Any, list[Tensor]]:
         recorder = Recorder()
-        args, kwargs = _with_stand_ins((args, kwargs), tensors, recorder)
+        realize_cells(tensor._cell for tensor in tensors)
+        passed = Passed((args, kwargs), [(tensor, recorder.add_argument(tensor)) for tensor in tensors])
         outputs: list[tuple[Node, Device]] = []
 
         def take(value: Any) -> Any:
@@ -130,23 +82,20 @@ class _Jitted:
 
         watching.watcher = recorder
         try:
-            layout = _map(self.function(*args, **kwargs), take)
+            layout = map_leaves(self.function(*passed.value[0], **passed.value[1]), take)
             recorder.finish()
-            grads = [
-                (tensor, None if tensor._grad is None else tensor._grad._node())
-                for key, tensor in recorder.grads_written.items()
-                if tensor._grad is None or tensor._grad._cell is not recorder.grads_read.get(key, (None, None))[1]
-            ]
+            grads = recorder.new_grads()
         except BaseException:
             watching.watcher = None
-            _write_back(recorder)
+            recorder.write_back()
             raise
         finally:
             watching.watcher = None
-        del args, kwargs
+            changed_arguments = passed.write_back()
+        del passed
         _drop_grads(grads)
         devices = {cell.device for cell in recorder.inputs} | {device for _, device in outputs}
-        if len(devices) != 1 or _left_state(recorder):
+        if len(devices) != 1 or changed_arguments or recorder.left_state():
             return None, layout, _run_once(recorder, outputs, grads)
         recording = Recording(recorder, [node for node, _ in outputs], grads, devices.pop())
         cells = [tensor._cell for tensor in tensors] + recorder.state_cells()
@@ -156,44 +105,19 @@ class _Jitted:
         return recording, layout, recording.run(cells, tensors, recording.scalars)
 
 
-def _with_stand_ins(arguments: Any, tensors: list[Tensor], recorder: Recorder) -> Any:
-    realize_cells(tensor._cell for tensor in tensors)
-    stand_ins = {id(tensor): recorder.add_argument(tensor) for tensor in tensors}
-    return _map(arguments, lambda value: stand_ins.get(id(value), value))
-
-
 def _drop_grads(grads: list[tuple[Tensor, Node | None]]) -> None:
     for tensor, _ in grads:
         tensor._grad = None
-
-
-def _left_state(recorder: Recorder) -> bool:
-    """Whether the call made a tensor that outlives it, as an optimizer's first step does. A replay could not."""
-    stand_ins = []
-    for argument in recorder.arguments:
-        stand_ins += [weakref.ref(argument.stand_in)] if argument.stand_in is not None else []
-        argument.stand_in = None
-
-    def any_alive() -> bool:
-        return len(recorder.made) > 0 or any(reference() is not None for reference in stand_ins)
-
-    if any_alive():
-        gc.collect(0)  # the collector was paused, so all that the call made is in the youngest generation
-    return any_alive()
-
-
-def _write_back(recorder: Recorder) -> None:
-    for argument in recorder.arguments:
-        if argument.cell.node is not argument.agreed:
-            with no_grad():
-                argument.real.detach().copy_(Tensor._wrap(argument.cell.node, argument.cell.device))
 
 
 def _run_once(
     recorder: Recorder, outputs: list[tuple[Node, Device]], grads: list[tuple[Tensor, Node | None]]
 ) -> list[Tensor]:
     """Finish a call that cannot be a recording, as if there were no `jit`."""
-    _write_back(recorder)
+    reals = [(each.real._cell, each.real._cell.node) for each in recorder.arguments]
+    rollback = Rollback({**dict(reals), **recorder.inputs}.items())
+    del reals
+    recorder.write_back()
     results = [Tensor._wrap(*output) for output in outputs]
     for tensor, node in grads:
         tensor._grad = None if node is None else Tensor._wrap(node, tensor.device)
@@ -204,8 +128,11 @@ def _run_once(
     try:
         for device in {cell.device for cell in cells}:
             compute([cell.node for cell in cells if cell.device is device], device)
-    except IndexError:
-        _drop_grads(grads)
+    except BaseException:
+        if rollback.restore():
+            _drop_grads(grads)
+            for undo in recorder.undos:
+                undo()
         raise
     return results
 
@@ -214,7 +141,7 @@ def _filled(layout: Any, outputs: list[Tensor]) -> Any:
     if layout is _TENSOR:
         return outputs[0]
     remaining: Iterator[Tensor] = iter(outputs)
-    return _map(layout, lambda value: next(remaining) if value is _TENSOR else value)
+    return map_leaves(layout, lambda value: next(remaining) if value is _TENSOR else value)
 
 
 def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -5,6 +5,7 @@ Nothing is computed while it watches, so the whole call becomes one graph.
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,12 +26,15 @@ class Argument:
     """A tensor argument. The function gets a stand-in, so that its uses are told from uses through a closure."""
 
     real: Tensor
-    stand_in: Tensor | None
     cell: Cell  # the stand-in's
     agreed: Node  # the stand-in's node when it last agreed with the real tensor,
     real_agreed: Node  # and the real cell's
     # Whether a write went between the two inside the call. The recording then holds for this very tensor alone.
     pinned: bool = False
+
+    def copy_to_real(self) -> None:
+        with no_grad():
+            self.real.detach().copy_(Tensor._wrap(self.cell.node, self.cell.device))
 
 
 class Recorder:
@@ -43,7 +47,9 @@ class Recorder:
         self.grads_written: dict[int, Tensor] = {}
         self.guards: list[tuple[Callable[[], object], object]] = []
         self.sources: list[tuple[Callable[[], Sequence[Number]], Sequence[Node]]] = []
+        self.undos: list[Callable[[], None]] = []  # for what the call changed on the host, in case its plan fails
         self.closed_over: set[Cell] = set()
+        self._stand_ins: list[Tensor] = []
         self._buffers: set[Node] = set()
         self._families: dict[Cell, list[Argument]] = {}  # for a real cell or a stand-in's: all that share the real one
 
@@ -52,8 +58,9 @@ class Recorder:
         self._take(stand_in._cell)
         if real.requires_grad:
             stand_in.requires_grad_()
-        argument = Argument(real, stand_in, stand_in._cell, stand_in._cell.node, real._cell.node)
+        argument = Argument(real, stand_in._cell, stand_in._cell.node, real._cell.node)
         self.arguments.append(argument)
+        self._stand_ins.append(stand_in)
         family = self._families[argument.cell] = self._families.setdefault(real._cell, [])
         family.append(argument)
         return stand_in
@@ -92,7 +99,7 @@ class Recorder:
             self._take(cell)
 
     def grad_written(self, tensor: Tensor) -> None:
-        if any(tensor is argument.stand_in for argument in self.arguments):
+        if any(tensor is stand_in for stand_in in self._stand_ins):
             raise RuntimeError(
                 "jit: a gradient cannot flow out through an argument that has a history or did not require one: "
                 "compute that tensor inside the function, or pass a leaf that requires a gradient"
@@ -107,6 +114,9 @@ class Recorder:
         finally:
             watching.watcher = self
 
+    def on_failure(self, undo: Callable[[], None]) -> None:
+        self.undos.insert(0, undo)
+
     def fresh(self, source: Callable[[], Sequence[Number]], nodes: Sequence[Node]) -> None:
         self.sources.append((source, nodes))
 
@@ -117,8 +127,7 @@ class Recorder:
             if argument.cell is not cell and argument.cell.node is not argument.agreed:
                 argument.agreed = argument.cell.node
                 self._pin(family)
-                with no_grad():
-                    argument.real.detach().copy_(Tensor._wrap(argument.agreed, real.device))
+                argument.copy_to_real()
                 argument.real_agreed = real.node
         for argument in family:
             if argument.cell is cell and real in self.inputs and real.node is not argument.real_agreed:
@@ -129,6 +138,34 @@ class Recorder:
     def _pin(self, family: list[Argument]) -> None:
         for argument in family:
             argument.pinned = True
+
+    # After the call
+
+    def new_grads(self) -> list[tuple[Tensor, Node | None]]:
+        """The tensors whose `.grad` is now another tensor or None, as against one that was changed in place."""
+        return [
+            (tensor, None if tensor._grad is None else tensor._grad._node())
+            for key, tensor in self.grads_written.items()
+            if tensor._grad is None or tensor._grad._cell is not self.grads_read.get(key, (None, None))[1]
+        ]
+
+    def left_state(self) -> bool:
+        """Whether the call made a tensor that outlives it, as an optimizer's first step does. A replay could not."""
+        stand_ins = [weakref.ref(tensor) for tensor in self._stand_ins]
+        self._stand_ins.clear()
+
+        def any_alive() -> bool:
+            return len(self.made) > 0 or any(reference() is not None for reference in stand_ins)
+
+        if any_alive():
+            gc.collect(0)  # the collector was paused, so all that the call made is in the youngest generation
+        return any_alive()
+
+    def write_back(self) -> None:
+        """Make the writes to stand-ins show in the real arguments."""
+        for argument in self.arguments:
+            if argument.cell.node is not argument.agreed:
+                argument.copy_to_real()
 
     def state_cells(self) -> list[Cell]:
         """The inputs that are not arguments: gradients, then closed-over cells."""
@@ -144,7 +181,7 @@ class Recorder:
     def forget_graph(self) -> None:
         """Let go of the inputs' old values, so that a plan may overwrite them."""
         self.made.clear()
-        self.inputs, self.arguments, self._buffers, self._families = {}, [], set(), {}
+        self.inputs, self.arguments, self._stand_ins, self._buffers, self._families = {}, [], [], set(), {}
 
     def finish(self) -> None:
         """Pass on the last writes to arguments that alias something else."""

@@ -15,6 +15,7 @@ from lazygrad.graph.program import linearize
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
+from lazygrad.runtime.backend import Buffer
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import compute
 from lazygrad.runtime.devices import Device
@@ -38,7 +39,8 @@ class Recording:
         self, recorder: Recorder, outputs: list[Node], grads: list[tuple[Tensor, Node | None]], device: Device
     ) -> None:
         """It takes the function's writes back out of the cells: `run` makes them."""
-        self._device, self._rebinds = device, Cell.rebinds
+        self._device, self._doubts, self._rebinds = device, device._backend.doubts, Cell.rebinds
+        self._undos = recorder.undos
         self._guards = [read for read, _ in recorder.guards]
         self._guarded = [value for _, value in recorder.guards]
         self._pinned = [
@@ -64,7 +66,7 @@ class Recording:
         self._only_read = pinned
 
         results = [*outputs, *(node for _, node in grads if node is not None), *(cells[i].node for i in self._written)]
-        self._results = [(node.shape, node.dtype, not device._backend.doubts.is_safe(node)) for node in results]
+        self._results = [(node.shape, node.dtype, not self._doubts.is_safe(node)) for node in results]
         self._outputs = range(len(outputs))
         program, nodes = linearize(distinct_roots(results))
         self._checks = any(node.op is Op.CHECK for node in nodes) and not device._backend.is_host
@@ -86,7 +88,11 @@ class Recording:
         ]
         for cell, node in recorder.inputs.items():
             cell.node = node
-        self._executable = device._backend.executable(self.program)
+        try:
+            self._executable = device._backend.executable(self.program)
+        except BaseException:
+            self._undo()
+            raise
         self._overwritten = [self._inputs[position] for position in self._executable.overwrites]
 
     @property
@@ -128,21 +134,24 @@ class Recording:
         return scalars
 
     def run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
-        with Uninterrupted(bool(self._overwritten) and not self._device._backend.is_host):
+        with Uninterrupted():
             return self._run(cells, arguments, scalars)
 
-    def _run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
-        device = self._device
+    def _undo(self) -> None:
+        for undo in self._undos:
+            undo()
+
+    def _take_inputs(self, cells: list[Cell], arguments: Sequence[Tensor]) -> tuple[list[Buffer], int]:
+        """The plan's buffers, and the most doubt that is in them."""
         for i, tensor in enumerate(arguments):
             if tensor._views or i in self._only_read:
                 cells[i] = Cell(tensor._node(), tensor.device)
         nodes = [cell.node for cell in cells]
         if any([node.op is not _BUFFER for node in nodes]):
-            compute(nodes, device)
+            compute(nodes, self._device)
             nodes = [unshaped(node) for node in nodes]
-        doubts = device._backend.doubts
-        if doubts.failures:
-            doubts.refuse_failed(nodes)
+        if self._doubts.failures:
+            self._doubts.refuse_failed(nodes)
         doubt = 0 if self._checks else max([node.doubt for node in nodes], default=0)
         buffers = [node.payload for node in (*nodes, *self._frozen)]
         del nodes
@@ -150,20 +159,26 @@ class Recording:
             if _references(cells[i]) > _ALONE or cells[i].node.op is not _BUFFER:
                 cells[i].node = copied(cells[i])  # something else still needs the old value
                 buffers[i] = cells[i].node.payload
-        inputs, written = [buffers[i] for i in self._inputs], [cells[i] for i in self._written]
-        # Gradients that are replaced go first, so that their memory can hold the new ones.
-        del buffers, cells[:]
+        return [buffers[i] for i in self._inputs], doubt
+
+    def _run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
+        device = self._device
         graded: list[tuple[Any, bool]] = [(reference(), is_set) for reference, is_set in self._grads_written]
         needed = [(tensor, tensor._grad) for tensor, _ in graded] if self._reads_grads else []
-        for tensor, _ in graded:
-            tensor._grad = None
         try:
+            inputs, doubt = self._take_inputs(cells, arguments)
+            written = [cells[i] for i in self._written]
+            # Gradients that are replaced go first, so that their memory can hold the new ones.
+            cells.clear()
+            for tensor, _ in graded:
+                tensor._grad = None
             made = self._executable.run(inputs, scalars, self._outputs)
         except BaseException:
             for tensor, grad in needed:
                 tensor._grad = grad
+            self._undo()
             raise
-        doubt = doubts.next_run() if self._checks else doubt
+        doubt = self._doubts.next_run() if self._checks else doubt
         pairs = zip(self._results, made, strict=False)
         results = iter([computed(each, shape, dtype, doubt * inherits) for (shape, dtype, inherits), each in pairs])
         outputs = [Tensor._wrap(next(results), device) for _ in self._outputs]

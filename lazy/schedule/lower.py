@@ -162,7 +162,7 @@ def _attention(node: Node, limits: Limits) -> Node:
     both = build.store(build.concatenate(node.srcs[8:], 0))
     batch = node.shape[0]
     statistics = [build.slice_(both, [Span(0, _int(start), batch)]) for start in (0, batch)]
-    return build.attention((*node.srcs[:8], *statistics), node.arg)
+    return build.attention((*node.srcs[:8], *statistics), node.arg, node.dtype)
 
 
 _REWRITES = {

@@ -133,9 +133,8 @@ def assign_slots(steps: list[tuple[Group, Reuse]], inputs: list[Node], kept: Ite
             slots.of[member.node] = slots.of[tenant]
         for tenant in leaving[time]:
             slot = slots.of[tenant]
-            free[size_class(inputs[slot].nbytes) if slot < len(inputs) else slots.sizes[slot - len(inputs)]].append(
-                slot
-            )
+            size = size_class(inputs[slot].nbytes) if slot < len(inputs) else slots.sizes[slot - len(inputs)]
+            free[size].append(slot)
     for node in kept:
         if node not in slots.of:  # it has no elements, and so no kernel
             slots.of[node] = slots.inputs + len(slots.sizes)

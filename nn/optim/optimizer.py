@@ -92,19 +92,32 @@ class Optimizer:
         if closure is not None:
             with lg.enable_grad():
                 loss = closure()
+        had = {param: tuple(self.state[param]) for param in self._parameters() if param.grad is not None}
+        tensors = [
+            value for param in had for value in (param, *self.state[param].values()) if isinstance(value, Tensor)
+        ]
+        advanced: set[Tensor] = set()
+
+        def retreat() -> None:
+            for param in advanced:
+                state = self.state[param]
+                state["step"] -= 1
+                for name in set(state).difference(had[param], ["step"] if state["step"] else []):
+                    del state[name]
+
         changed: list[Tensor] = []
-        with lg.no_grad(), hooks.no_collection():
+        with lg.no_grad(), hooks.no_collection(), hooks.all_or_nothing(tensors, retreat):
             for index, group in enumerate(self.param_groups):
                 cohorts = defaultdict(list)
                 for param in group["params"]:
                     if param.grad is not None:
                         cohorts[self.state[param].get("step", 0), param.device].append(param)
                 for params in cohorts.values():
-                    changed += self._step_cohort(index, params)
+                    changed += self._step_cohort(index, params, advanced)
             hooks.realize_step(changed)
         return loss
 
-    def _step_cohort(self, index: int, params: list[Tensor]) -> list[Tensor]:
+    def _step_cohort(self, index: int, params: list[Tensor], advanced: set[Tensor]) -> list[Tensor]:
         """Update parameters of one group that are on one device and at the same step. Returns what it changed."""
 
         def in_step() -> bool:
@@ -116,6 +129,7 @@ class Optimizer:
             numbers = self._coefficients(self.param_groups[index], step)
             for param in params:
                 self.state[param]["step"] = step
+            advanced.update(params)
             return numbers
 
         coefficients = hooks.fresh_scalars(advance, params[0].device)

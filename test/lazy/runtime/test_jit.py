@@ -1,5 +1,7 @@
 """Every way we know in which a replay could differ from running the function."""
 
+import collections
+
 import numpy as np
 import pytest
 
@@ -260,3 +262,29 @@ def test_a_bad_id_raises_and_leaves_the_weights_as_they_were(good_steps):
     np.testing.assert_array_equal(table.weight.numpy(), before)
     step(lg.tensor([0, 1])).item()
     assert not np.array_equal(table.weight.numpy(), before)
+
+
+def test_dict_subclasses_go_in_and_come_out():
+    @lg.jit
+    def doubled(values):
+        result = collections.defaultdict(list)
+        result["x"].append(values["x"] * 2)
+        return result
+
+    for number in (1, 2, 3):
+        result = doubled(collections.defaultdict(int, x=lg.tensor([number])))
+        assert (result["x"][0].tolist(), result["missing"]) == ([2 * number], [])
+
+
+def test_changes_to_a_list_or_dict_that_was_passed_reach_the_caller():
+    @lg.jit
+    def advance(state, seen, x):
+        state["total"] = state["total"] + x
+        seen[0].append(x)
+
+    state, seen, x = {"total": lg.zeros(2)}, ([],), lg.ones(2)
+    for _ in range(3):
+        advance(state, seen, x)
+    assert state["total"].tolist() == [3, 3]
+    assert len(seen[0]) == 3
+    assert all(each is x for each in seen[0])

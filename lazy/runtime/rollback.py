@@ -1,0 +1,58 @@
+"""Taking writes back when the plan for them fails.
+
+A write that stayed pending would be tried again at each read. After a batch that was too large for the device, the
+weights could then never be read.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from lazygrad.graph import build
+from lazygrad.graph.node import Node, computed, unshaped
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.cell import Cell, watching
+
+
+class Rollback:
+    """Remembers what cells held. It holds no node, since that would keep a plan from writing over them."""
+
+    def __init__(self, values: Iterable[tuple[Cell, Node]]) -> None:
+        self._saved = []
+        for cell, node in values:
+            source = unshaped(node)
+            self._saved.append((cell, weakref.ref(source), source.payload if source.op is Op.BUFFER else None))
+
+    def restore(self) -> bool:
+        """Take back the writes that are still pending. False if there were writes, and they have all been computed."""
+        changed = [each for each in self._saved if unshaped(each[0].node) is not each[1]()]
+        pending = [each for each in changed if unshaped(each[0].node).op is not Op.BUFFER]
+        for cell, reference, buffer in pending:
+            old, new = reference(), cell.node
+            if old is not None:
+                cell.node = build.reshape(old, new.shape)
+            elif buffer is not None:
+                cell.node = computed(buffer, new.shape, new.dtype)
+        return bool(pending) or not changed
+
+
+@contextmanager
+def all_or_nothing(cells: Iterable[Cell], undo: Callable[[], None]) -> Iterator[None]:
+    """For a block that writes `cells` and computes them. If that fails they go back, and `undo` is called.
+
+    Under `jit` the block computes nothing, so `undo` is called for each call or replay that fails.
+    """
+    watcher = watching.watcher
+    if watcher is not None:
+        yield
+        watcher.on_failure(undo)
+        return
+    rollback = Rollback([(cell, cell.node) for cell in cells])
+    try:
+        yield
+    except BaseException:
+        if rollback.restore():
+            undo()
+        raise
