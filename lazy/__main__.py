@@ -45,6 +45,38 @@ def _check_masking(device: str) -> None:
     _expect("softmax", x.masked_fill(mask, -math.inf).softmax(-1), [0.5, 0, 0.5], 1e-6)
 
 
+def _check_infinity(device: str) -> None:
+    x, large = lg.tensor([math.inf], device=device), lg.tensor([1e30], device=device)
+    _expect("inf - inf", x - x, [math.nan])
+    _expect("inf * 0", x * 0, [math.nan])
+    _expect("isinf(1e30 * 1e30)", (large * large).isinf(), [True])
+    _expect("sqrt", lg.tensor([0.0, math.inf], device=device).sqrt(), [0, math.inf])
+
+
+def _check_order(device: str) -> None:
+    """Results that a compiler changes if it reorders sums, fuses a multiply and an add, or divides by a reciprocal."""
+    x, y, mask = (lg.tensor(values, device=device) for values in ([1.5, 1.5], [1e8, 1e8], [1.0, 0.0]))
+    _expect("(x + y) - y", (x + y) - y, [0, 0])
+    _expect("x * m + (1 - m) * -1e10", x * mask + (1 - mask) * -1e10, [1.5, -1e10])
+    _expect("softmax(x * 1e10)", (lg.tensor([0.1, 0.7, 0.3], device=device) * 1e10).softmax(-1), [0, 1, 0], 1e-6)
+    _expect("a / b", lg.tensor([110, 3e38], device=device) / lg.tensor([55, 3e38], device=device), [2, 1], 1e-6)
+
+
+def _check_sums(device: str) -> None:
+    """Long rows take the largest workgroups, and short ones rely on the width of a subgroup."""
+    for shape in ((3, 20_000), (300, 64)):
+        rows = np.random.default_rng(0).integers(-8, 9, shape).astype(np.float32)
+        _expect(f"the sum of rows of {shape[1]}", lg.tensor(rows, device=device).sum(1), rows.sum(1))
+
+
+def _check_attention(device: str) -> None:
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 40, 16), np.float32)
+    weights = np.tril(np.exp(q @ k.mT / 4))
+    query, key, value = (lg.tensor(each, device=device) for each in (q, k, v))
+    result = lg.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+    _expect("causal attention", result, weights / weights.sum(-1, keepdims=True) @ v, 1e-4)
+
+
 def _check_remainder(device: str) -> None:
     a, b = np.array([-1, 7, -7, 110, 2**31 - 1]), np.array([768, -2, -2, 55, 3])
     x, y = lg.tensor(a, device=device), lg.tensor(b, device=device)
@@ -62,8 +94,12 @@ def _check_matmul(device: str) -> None:
 _CHECKS: dict[str, Callable[[str], None]] = {
     "NaN": _check_nan,
     "-inf masking": _check_masking,
+    "infinity": _check_infinity,
+    "order of arithmetic": _check_order,
     "integer remainder": _check_remainder,
+    "row sums": _check_sums,
     "tiled matmul": _check_matmul,
+    "attention": _check_attention,
 }
 
 
