@@ -72,7 +72,7 @@ EXPRESSIONS = {
     "x + -x": lambda x, y: x + -x,
     "x * 0": lambda x, y: x * 0,
     "x / x is NaN": lambda x, y: x / x != x / x,
-    "overflow is inf": lambda x, y: x * y == inf,
+    "overflow is inf": lambda x, y: (lg if isinstance(x, lg.Tensor) else np).isinf(x * y),
 }
 
 
@@ -157,7 +157,7 @@ def test_integers_wrap_and_divide_at_their_limits(name, device):
 @pytest.fixture
 def clang():
     if not find_clang():
-        pytest.skip("no clang++, which stands in for Metal's compiler")
+        pytest.skip("no clang++ 16 or later, which stands in for Metal's compiler")
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -168,5 +168,5 @@ def test_floats_under_fast_math(check, clang, tmp_path):
 
 def test_fast_math_breaks_kernels_that_are_not_written_for_it(clang, tmp_path):
     lg.set_default_device(fast_math_device(tmp_path, guarded=False))
-    with pytest.raises(AssertionError):
-        check_functions()
+    large = lg.tensor([1e30, 2.0])
+    assert (large * large).isinf().tolist() == [False, False]  # so the stand-in does what Metal is known to do

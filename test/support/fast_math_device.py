@@ -5,6 +5,7 @@ optimizer does to our kernels. It says nothing about Apple's hardware or about w
 """
 
 import ctypes
+import functools
 import re
 import shutil
 import subprocess
@@ -38,8 +39,13 @@ REWRITES = {
 }
 
 
+@functools.cache
 def find_clang():
-    return next(filter(None, map(shutil.which, ["clang++", *(f"clang++-{n}" for n in range(30, 14, -1))])), None)
+    """The first that accepts the header, which takes release 16 or later and POSIX barriers."""
+    for program in filter(None, map(shutil.which, ["clang++", *(f"clang++-{n}" for n in range(30, 15, -1))])):
+        if not subprocess.run([program, "-x", "c++", HEADER, "-fsyntax-only", *FLAGS], capture_output=True).returncode:
+            return program
+    return None
 
 
 def signature(function):
