@@ -16,7 +16,8 @@ FOLDERS = {
 }
 BELOW_TENSOR = ("lazygrad.graph", "lazygrad.runtime", "lazygrad.schedule", "lazygrad.kernels")
 ABOVE_TENSOR = tuple(
-    f"lazygrad.runtime.{name}" for name in ("jit", "signature", "recorder", "recording", "explain", "trace", "portable")
+    f"lazygrad.runtime.{name}"
+    for name in ("jit", "signature", "recorder", "recording", "conditions", "explain", "trace", "portable")
 )
 RE_EXPORTS = ("lazygrad.optim", "lazygrad.utils")
 HOOKS = "lazygrad.hooks"

@@ -21,9 +21,10 @@ from lazygrad.kernels.ir import FAULT, Kernel
 from lazygrad.runtime import interrupts
 from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cache import BoundedCache
-from lazygrad.runtime.launcher import Batch, Compiled, KernelBackend
+from lazygrad.runtime.launcher import KernelBackend
 from lazygrad.runtime.pool import Memory, OutOfMemoryError
 from lazygrad.runtime.readback import Read
+from lazygrad.runtime.runner import Batch, Compiled
 
 COPIED_BYTES = 4 << 20  # an upload up to this size does not wait for the device
 TRANSFER_BYTES = 256 << 20  # in one piece, which Ctrl-C cannot stop

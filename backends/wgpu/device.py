@@ -23,8 +23,9 @@ from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import round_up
 from lazygrad.kernels.ir import FAULT, Kernel
 from lazygrad.runtime import interrupts
-from lazygrad.runtime.launcher import SUBMIT_OPERATIONS, Batch, Compiled, KernelBackend
+from lazygrad.runtime.launcher import KernelBackend
 from lazygrad.runtime.pool import Memory, OutOfMemoryError
+from lazygrad.runtime.runner import SUBMIT_OPERATIONS, Batch, Compiled
 
 TRANSFER_BYTES = 32 << 20  # in one piece; each needs staging memory of its size
 PROBED_BYTES = 1 << 20  # smaller uploads fit in the staging memory that wgpu keeps

@@ -43,14 +43,14 @@ class _Jitted:
         with lock:
             variants = self.recordings.get(key) or []
             for recording, layout in variants:
-                cells = recording.bind(tensors)
+                cells = recording.conditions.bind(tensors)
                 if cells is not None:
                     self.misses = 0
                     return _filled(layout, recording.run(cells, tensors, recording.next_scalars()))
             with no_collection():
                 recorded, layout, outputs = self.record(args, kwargs, tensors)
             if recorded is not None:
-                fresh = [variant for variant in variants if not variant[0].is_stale]
+                fresh = [variant for variant in variants if not variant[0].conditions.is_stale]
                 self.recordings.put(key, [(recorded, layout), *fresh][:MAX_VARIANTS])
         self.misses += 1
         if self.misses == PATIENCE:

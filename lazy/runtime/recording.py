@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from sys import getrefcount
 from typing import Any
@@ -18,9 +18,10 @@ from lazygrad.ops.primitives import Op
 from lazygrad.runtime.backend import Buffer
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import compute
+from lazygrad.runtime.conditions import Conditions
 from lazygrad.runtime.devices import Device
 from lazygrad.runtime.interrupts import Uninterrupted
-from lazygrad.runtime.recorder import Recorder, copied, distinct_roots, grad_cell
+from lazygrad.runtime.recorder import Recorder, copied, distinct_roots
 
 _BUFFER = Op.BUFFER
 
@@ -39,89 +40,44 @@ class Recording:
         self, recorder: Recorder, outputs: list[Node], grads: list[tuple[Tensor, Node | None]], device: Device
     ) -> None:
         """It takes the function's writes back out of the cells: `run` makes them."""
-        self._device, self._doubts, self._rebinds = device, device._backend.doubts, Cell.rebinds
-        self._undos = recorder.undos
-        self._guards = [read for read, _ in recorder.guards]
-        self._guarded = [value for _, value in recorder.guards]
-        self._pinned = [
-            (i, weakref.ref(each.real._cell), each.real._views)
-            for i, each in enumerate(recorder.arguments)
-            if each.pinned
-        ]
-        # (the tensor, whether it had a gradient, that gradient's cell if the function also closed over it)
-        self._grads_read = [
-            (weakref.ref(tensor), cell is not None, weakref.ref(cell) if cell in recorder.closed_over else None)
-            for tensor, cell in recorder.grads_read.values()
-        ]
-        self._grads_written = [(weakref.ref(tensor), node is not None) for tensor, node in grads]
-        closed = [cell for cell in recorder.inputs if cell in recorder.closed_over]
-        self._closed = [weakref.ref(cell) for cell in closed]
-        for cell in closed:
-            cell.recorded = True
+        self._device, self._doubts, self._undos = device, device._backend.doubts, recorder.undos
         cells = [each.cell for each in recorder.arguments] + recorder.state_cells()
-        pinned = {i for i, _, _ in self._pinned}
-        self._written = [
-            i for i, cell in enumerate(cells) if cell.node is not recorder.inputs[cell] and i not in pinned
-        ]
-        self._only_read = pinned
+        # A pinned argument is written through the cell that it aliases.
+        self._only_read = {i for i, each in enumerate(recorder.arguments) if each.pinned}
+        changed = [i for i, cell in enumerate(cells) if cell.node is not recorder.inputs[cell]]
+        self._written = [i for i in changed if i not in self._only_read]
+        self._grads_written = [(weakref.ref(tensor), node is not None) for tensor, node in grads]
+        self.conditions = Conditions(recorder, self._written, [tensor for tensor, _ in grads])
 
         results = [*outputs, *(node for _, node in grads if node is not None), *(cells[i].node for i in self._written)]
         self._results = [(node.shape, node.dtype, not self._doubts.is_safe(node)) for node in results]
         self._outputs = range(len(outputs))
         program, nodes = linearize(distinct_roots(results))
         self._checks = any(node.op is Op.CHECK for node in nodes) and not device._backend.is_host
+
         owner = {unshaped(recorder.inputs[cell]): i for i, cell in enumerate(cells)}
         buffers = [node for node in nodes if node.op is _BUFFER]
         # Each input is a cell's buffer, or past those one that the function made, which never changes.
         self._frozen = [node for node in buffers if node not in owner]
         owner |= {node: len(cells) + i for i, node in enumerate(self._frozen)}
         self._inputs = [owner[node] for node in buffers]
-        self._reads_grads = any(len(recorder.arguments) <= i < len(cells) - len(closed) for i in self._inputs)
+        grad_cells = range(len(recorder.arguments), len(cells) - len(recorder.closed_over))
+        self._reads_grads = any(i in grad_cells for i in self._inputs)
         replaced = set(self._written)
         held = [i for i, node in enumerate(nodes) if node.op is _BUFFER and owner[node] not in replaced]
-        self.program = replace(program, held=frozenset(held))
 
         place = {node: i for i, node in enumerate(node for node in nodes if node.op is Op.SCALAR)}
         self.scalars: Sequence[Number] = tuple(node.payload for node in place)
-        self._sources: list[tuple[Callable[[], Sequence[Number]], list[int | None]]] = [
-            (source, [place.get(node) for node in made]) for source, made in recorder.sources
-        ]
+        self._sources = [(source, [place.get(node) for node in made]) for source, made in recorder.sources]
+
         for cell, node in recorder.inputs.items():
             cell.node = node
         try:
-            self._executable = device._backend.executable(self.program)
+            self._executable = device._backend.executable(replace(program, held=frozenset(held)))
         except BaseException:
             self._undo()
             raise
         self._overwritten = [self._inputs[position] for position in self._executable.overwrites]
-
-    @property
-    def is_stale(self) -> bool:
-        return self._rebinds != Cell.rebinds
-
-    def bind(self, arguments: Sequence[Tensor]) -> list[Cell] | None:
-        """The cells for a replay, or None if the recording does not hold now."""
-        if self._rebinds != Cell.rebinds or [read() for read in self._guards] != self._guarded:
-            return None
-        if any(arguments[i]._cell is not cell() or arguments[i]._views != views for i, cell, views in self._pinned):
-            return None
-        cells: list[Any] = [tensor._cell for tensor in arguments]
-        for reference, had_grad, closed in self._grads_read:
-            tensor = reference()
-            cell = None if tensor is None else grad_cell(tensor)
-            if tensor is None or (cell is not None) != had_grad or (closed is not None and cell is not closed()):
-                return None
-            cells += [cell] if had_grad and closed is None else []
-        cells += [reference() for reference in self._closed]
-        distinct = set(cells)
-        if None in distinct or any(reference() is None for reference, _ in self._grads_written):
-            return None
-        if len(distinct) < len(cells):
-            # Aliases that the recording did not know of are harmless only if nothing is written to them.
-            others = [cell for i, cell in enumerate(cells) if i not in self._only_read]
-            if any(others.count(cells[i]) > 1 for i in self._written):
-                return None
-        return cells
 
     def next_scalars(self) -> Sequence[Number]:
         if not self._sources:

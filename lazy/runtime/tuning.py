@@ -20,7 +20,8 @@ from lazygrad.ops.primitives import Op
 from lazygrad.runtime.compute import upload_to
 from lazygrad.runtime.devices import Device, lock, resolve
 from lazygrad.runtime.disk import cache_folder, read_cached, write_cached
-from lazygrad.runtime.launcher import KernelBackend, PlanRunner
+from lazygrad.runtime.launcher import KernelBackend
+from lazygrad.runtime.runner import PlanRunner
 from lazygrad.schedule.plan import schedule
 
 TRIED = 12  # tilings for each product
