@@ -9,6 +9,7 @@ from lazygrad.kernels.stores import Writer
 from lazygrad.ops.primitives import Op
 
 BATCH = 4  # terms of a run that are loaded at once
+LONG_RUN, STRETCH = 1 << 16, 256  # a run that may be this long is added up so many batches at a time, for accuracy
 
 
 def write_scatter(writer: Writer) -> None:
@@ -28,6 +29,24 @@ def write_scatter(writer: Writer) -> None:
         same = code.op(Op.EQ, writer.operand(keys, at(offset)), key)
         return code.all(code.below(index[axis] + offset, count), same)
 
+    def sum_of_run(first: Value) -> Value:
+        nothing = literal(0, first.type)
+        total = code.declare("sum", first)
+        earlier = code.declare("earlier", nothing) if count > LONG_RUN and first.type == "f32" else None
+        with code.loop(ix.ceil_div(count, BATCH)) as step:
+            offsets = [step * BATCH + i + 1 for i in range(BATCH)]
+            with code.when(code.op(Do.NOT, in_run(offsets[0]))):
+                code.do(Do.BREAK)
+            for offset in offsets:
+                term = code.select(in_run(offset), writer.value(values, at(offset)), nothing)
+                code.assign(total, code.op(add, total, term))
+            if earlier is not None:
+                with code.when(code.below(step % STRETCH, 1)):
+                    code.assign(earlier, code.op(add, earlier, total))
+                    code.assign(total, nothing)
+        return total if earlier is None else code.op(add, earlier, total)
+
+    add = Op.OR if node.dtype.kind == "bool" else Op.ADD
     key = writer.operand(keys, index)
     position = ix.flatten(ix.replaced(index, axis, writer.position(key, node.shape[axis])), node.shape)
     # The last of a run of equal keys sets; the first adds up the run.
@@ -35,15 +54,6 @@ def write_scatter(writer: Writer) -> None:
     with code.when(code.all(code.below(flat, values.size), owner)):
         value = writer.value(values, index)
         if mode == "add":
-            add = Op.OR if value.type == "bool" else Op.ADD
-            total = code.declare("sum", value)
-            with code.loop(ix.ceil_div(count, BATCH)) as step:
-                offsets = [step * BATCH + i + 1 for i in range(BATCH)]
-                with code.when(code.op(Do.NOT, in_run(offsets[0]))):
-                    code.do(Do.BREAK)
-                for offset in offsets:
-                    term = code.select(in_run(offset), writer.value(values, at(offset)), literal(0, value.type))
-                    code.assign(total, code.op(add, total, term))
-            value = code.op(add, code.load(target, position), total)
+            value = code.op(add, code.load(target, position), sum_of_run(value))
         with code.when(writer.may_store(writer.group.members[0])):
             code.store(target, position, value)

@@ -156,3 +156,12 @@ def test_a_held_reader_keeps_the_old_value():
     x = build.update(x, build.slice_(old, [Span(0, 0, 2)]), [Span(0, 0, 2)])
     equal(get(x), [7, 6, 2, 3, 4, 5, 6, 7])
     equal(get(old), np.arange(8)[::-1])
+
+
+def test_a_long_run_of_one_index_is_added_accurately():
+    count = 100_000  # a running total of these is off by 1.4e-4
+    index = build.expand(ints([1]), (count,))
+    tenths = build.expand(build.const(0.1, dtypes.float32), (count,))
+    zeros = build.expand(build.const(0, dtypes.float32), (2,))
+    total = download(build.scatter(zeros, index, tenths, 0, "add"), get_default_device())
+    np.testing.assert_allclose(total, [0, count / 10], rtol=2e-5)
