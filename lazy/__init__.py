@@ -24,16 +24,20 @@ from lazygrad.frontend.autograd import set_grad_enabled as set_grad_enabled
 from lazygrad.frontend.basics import *
 from lazygrad.frontend.creation import *
 from lazygrad.frontend.derived import *
+from lazygrad.frontend.diagonals import *
 from lazygrad.frontend.einsum import *
 from lazygrad.frontend.gathering import *
+from lazygrad.frontend.generator import *
 from lazygrad.frontend.joining import *
 from lazygrad.frontend.legacy import *
 from lazygrad.frontend.logic import *
+from lazygrad.frontend.moments import *
 from lazygrad.frontend.ordering import *
 from lazygrad.frontend.products import *
 from lazygrad.frontend.random import *
 from lazygrad.frontend.reductions import *
 from lazygrad.frontend.shaping import *
+from lazygrad.frontend.softmaxes import *
 from lazygrad.frontend.statistics import *
 from lazygrad.frontend.unary import *
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+from lazygrad.frontend.arguments import need_tensors
 from lazygrad.frontend.attention import scaled_dot_product_attention
 from lazygrad.frontend.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
 from lazygrad.frontend.engine import realize_step, realize_with_step
 from lazygrad.frontend.gathering import embedding, one_hot
-from lazygrad.frontend.joining import pad
+from lazygrad.frontend.limits import need_possible
+from lazygrad.frontend.padding import pad
 from lazygrad.frontend.products import contract, linear
 from lazygrad.frontend.promotion import Fixed, lowered, precise, wide
 from lazygrad.frontend.shaping import sliced, windows
@@ -27,11 +29,11 @@ if TYPE_CHECKING:
     from lazygrad.runtime.portable import Bundle
 
 __all__ = [
-    "Fixed", "all_or_nothing",
-    "class_indices", "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gelu",
-    "guard", "linear", "lowered", "no_collection", "normalize", "note_rebind", "one_hot", "pad", "pick_class",
-    "precise", "realize_step", "realize_with_step", "release_memory", "resolve", "scaled_dot_product_attention", "silu",
-    "sliced", "storage_key", "web_bundle", "wide", "windows",
+    "Fixed", "all_or_nothing", "class_indices", "class_loss", "contract", "device_info", "dropout", "embedding",
+    "fresh_scalars", "gelu", "guard", "linear", "lowered", "need_possible", "need_tensors", "no_collection",
+    "normalize", "note_rebind", "one_hot", "pad", "pick_class", "precise", "realize_step", "realize_with_step",
+    "release_memory", "resolve", "scaled_dot_product_attention", "silu", "sliced", "storage_key", "web_bundle", "wide",
+    "windows",
 ]  # fmt: skip
 
 

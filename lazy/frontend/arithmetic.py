@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from lazygrad.frontend.arguments import same_dtype
+from collections.abc import Callable
+
+from lazygrad.frontend.arguments import need_tensors, same_dtype
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import (
     HALF,
@@ -10,6 +12,8 @@ from lazygrad.frontend.promotion import (
     ZERO,
     Fixed,
     Operand,
+    as_factor,
+    as_number,
     cast,
     floating,
     node_as,
@@ -18,6 +22,7 @@ from lazygrad.frontend.promotion import (
     result_type,
     together,
     wide,
+    wide_float,
 )
 from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
 from lazygrad.graph import build
@@ -49,10 +54,16 @@ def _apply(op: Op, a: Operand, b: Operand, dtype: DType, device: Device) -> Tens
     return wrap(build.binary(op, node_as(a, dtype), node_as(b, dtype)), device)
 
 
+def _for_product(operand: Tensor, dtype: DType) -> Tensor:
+    """In 32 bits, and in floating point if the result is, where a product of integers would wrap."""
+    return wide_float(operand) if dtype.is_floating_point else wide(operand)
+
+
 def _scaled(name: str, other: Operand, alpha: Operand, dtype: DType) -> Operand:
-    if isinstance(alpha, float) and not dtype.is_floating_point:
-        raise RuntimeError(f"{name}: alpha must be an integer for {dtype.name} tensors, not {alpha}")
-    return (wide(other) if isinstance(other, Tensor) else other) * alpha
+    alpha = alpha if isinstance(alpha, Tensor) else as_number(name, alpha)
+    if not dtype.is_floating_point and result_type(alpha).is_floating_point:
+        raise RuntimeError(f"{name}: alpha must be an integer for {dtype.name} tensors, not a float")
+    return (_for_product(other, dtype) if isinstance(other, Tensor) else other) * alpha
 
 
 def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
@@ -119,7 +130,8 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
     if dtype.kind == "int":
         return cast(_apply(Op.DIV, x, y, x._dtype, device) - cast(differs, x._dtype), dtype)
     # Not floor(x / y), whose quotient may round up to a whole number.
-    quotient = where(y == ZERO, x / y, ((x - rest) / y).round() - cast(differs, x._dtype))
+    whole = ((x - rest) / y).round() - cast(differs, x._dtype)
+    quotient = where(y == ZERO, x / y, where(whole == ZERO, x / y * ZERO, whole))  # a zero has the sign of x / y
     return record(cast(quotient, dtype), (a, no_gradient), (b, no_gradient))
 
 
@@ -132,7 +144,8 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     if rounding_mode != "trunc":
         raise RuntimeError(f"div: rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
     a, b, dtype, device = _divisible("div", input, other)
-    return true_divide(a, b).trunc() if dtype.is_floating_point else _apply(Op.DIV, a, b, dtype, device)
+    quotient = _apply(Op.DIV, a, b, dtype, device)
+    return record(quotient.trunc() if dtype.is_floating_point else quotient, (a, no_gradient), (b, no_gradient))
 
 
 def remainder(input: Operand, other: Operand) -> Tensor:
@@ -163,6 +176,8 @@ def _fixed_power(x: Node, exponent: Number) -> Node:
     if x.dtype.kind == "int" or exponent in (0, 1, 2, 3, 4):
         if exponent < 0:
             raise RuntimeError("pow: integers cannot be raised to a negative integer power")
+        if exponent >= 2**63:
+            raise OverflowError("pow: the exponent does not fit 64 bits")
         return _whole_power(x, int(exponent))
     if exponent in (-1, -2):
         return build.binary(Op.DIV, build.const(1, x.dtype), _whole_power(x, int(-exponent)))
@@ -238,11 +253,21 @@ def minimum(input: Tensor, other: Tensor) -> Tensor:
     return record(_apply(Op.MIN, a, b, dtype, device), (a, _winner_gradient, b, a), (b, _winner_gradient, a, b))
 
 
+def _clamped(op: Op, input: Tensor, limit: Operand) -> tuple[Tensor, Operand, Operand]:
+    a, b, dtype, device = pair("clamp", input, limit)
+    if dtype.kind == "int" and not isinstance(b, Tensor):
+        # Every element would become this limit, and wrap.
+        if b > dtypes.highest(dtype) if op is Op.MAX else b < dtypes.lowest(dtype):
+            raise OverflowError(f"clamp: {b} does not fit {dtype.name}")
+        b = max(min(b, dtypes.highest(dtype)), dtypes.lowest(dtype))
+    return _apply(op, a, b, dtype, device), a, b
+
+
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     """`input`, raised to at least `min`."""
-    a, b, dtype, device = pair("clamp", input, min)
+    result, a, b = _clamped(Op.MAX, input, min)
     return record(
-        _apply(Op.MAX, a, b, dtype, device),
+        result,
         (a, lambda g, a, b: where(a >= b, g, ZERO), a, b),
         (b, lambda g, a, b: where(a < b, g, ZERO), a, b),
     )
@@ -250,9 +275,9 @@ def clamp_min(input: Tensor, min: Operand) -> Tensor:
 
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     """`input`, lowered to at most `max`."""
-    a, b, dtype, device = pair("clamp", input, max)
+    result, a, b = _clamped(Op.MIN, input, max)
     return record(
-        _apply(Op.MIN, a, b, dtype, device),
+        result,
         (a, lambda g, a, b: where(a <= b, g, ZERO), a, b),
         (b, lambda g, a, b: where(a > b, g, ZERO), a, b),
     )
@@ -281,21 +306,24 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     return cast(result, input._dtype)
 
 
-def _common_dtype(name: str, input: Tensor, a: Tensor, b: Tensor) -> DType:
-    return input._dtype if input._dtype is a._dtype is b._dtype else result_type(*together(name, input, a, b)[0])
+def _plus_scaled(
+    name: str, op: Callable[[Tensor, Tensor], Tensor], input: Tensor, a: Tensor, b: Tensor, value: Operand
+) -> Tensor:
+    need_tensors(name, input, a, b)
+    dtype = input._dtype if input._dtype is a._dtype is b._dtype else result_type(*together(name, input, a, b)[0])
+    if op is true_divide and not (a._dtype.is_floating_point or b._dtype.is_floating_point):
+        raise RuntimeError(f"{name}: cannot divide two integer tensors: cast one to a floating point dtype")
+    scaled = wide(a) if a._dtype is dtype else _for_product(a, dtype)
+    if type(value) is not int or value != 1:
+        scaled = mul(scaled, as_factor(name, value, dtype))
+    return cast(add(wide(input), op(scaled, wide(b))), dtype)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`."""
-    dtype = _common_dtype("addcmul", input, tensor1, tensor2)
-    scaled = wide(tensor1) if type(value) is int and value == 1 else mul(wide(tensor1), value)
-    return cast(add(wide(input), mul(scaled, wide(tensor2))), dtype)
+    return _plus_scaled("addcmul", mul, input, tensor1, tensor2, value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
-    if not (tensor1._dtype.is_floating_point or tensor2._dtype.is_floating_point):
-        raise RuntimeError("addcdiv: cannot divide two integer tensors: cast one to a floating point dtype")
-    dtype = _common_dtype("addcdiv", input, tensor1, tensor2)
-    scaled = wide(tensor1) if type(value) is int and value == 1 else mul(wide(tensor1), value)
-    return cast(add(wide(input), true_divide(scaled, wide(tensor2))), dtype)
+    return _plus_scaled("addcdiv", true_divide, input, tensor1, tensor2, value)

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from operator import index
 from typing import Literal, NamedTuple
 
-from lazygrad.frontend.arguments import need_float, same_device, same_dtype
+from lazygrad.frontend.arguments import need_float, present, same_device, same_dtype
 from lazygrad.frontend.autograd import grad
 from lazygrad.frontend.bounds import checked_start
+from lazygrad.frontend.generator import draw_key
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.products import contract
 from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, lowered, node_as, wide
-from lazygrad.frontend.random import draw_key, keep_multiplier
-from lazygrad.frontend.reductions import reduced, softmax_gradient, total
+from lazygrad.frontend.random import keep_multiplier
+from lazygrad.frontend.reductions import reduced, total
 from lazygrad.frontend.shaping import broadcast_shapes
+from lazygrad.frontend.softmaxes import softmax_gradient
 from lazygrad.frontend.tape import Gradients, mode
 from lazygrad.frontend.tensor import Tensor, record, record_joint, tracked, wrap
 from lazygrad.frontend.views import positions
@@ -59,11 +61,11 @@ def scaled_dot_product_attention(
     """
     query, key, value, attn_mask = lowered(query), lowered(key), lowered(value), lowered(attn_mask)
     need_float(_NAME, query)
-    same_device(_NAME, query, key, value, attn_mask)
+    same_device(_NAME, query, key, value, *present(attn_mask))
     same_dtype(_NAME, query, key, value)
     if not 0 <= dropout_p <= 1:
         raise RuntimeError(f"{_NAME}: dropout_p must lie between 0 and 1, not {dropout_p}")
-    lead, q, k, v = _four_dimensional(query, key, value, enable_gqa)
+    lead, q, k, v = _four_dimensional(query, key, value, bool(enable_gqa))
     queries, keys, width = q._shape[2], k._shape[2], q._shape[3]
     options = _Options(
         (*q._shape[:3], keys),

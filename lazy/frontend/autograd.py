@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from math import prod
 from typing import Any, TypeVar, cast
 
@@ -112,12 +112,21 @@ class set_grad_enabled(_GradMode):
             super().__enter__()
 
     def __call__(self, function: Decorated) -> Decorated:
-        self.__exit__()
+        if self._outer:
+            self.__exit__()
         return super().__call__(function)
 
 
+def _as_list(name: str, value: object) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name}: expected a Tensor or a sequence of them, not {type(value).__name__}")
+    return list(value)
+
+
 def _listed(name: str, tensors: Tensors) -> list[Tensor]:
-    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    listed = _as_list(name, tensors)
     for tensor in listed:
         need_tensor(name, tensor)
     if not listed:
@@ -126,7 +135,7 @@ def _listed(name: str, tensors: Tensors) -> list[Tensor]:
 
 
 def _seeds(name: str, outputs: list[Tensor], given: Seeds) -> list[tuple[Step, Tensor]]:
-    gradients = [None] * len(outputs) if given is None else [given] if isinstance(given, Tensor) else list(given)
+    gradients = [None] * len(outputs) if given is None else _as_list(name, given)
     if len(gradients) != len(outputs):
         raise RuntimeError(f"{name}: got {len(gradients)} gradients for {len(outputs)} tensors")
     seeds = []

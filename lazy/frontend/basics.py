@@ -6,14 +6,15 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from lazygrad.frontend.arguments import need_tensor
 from lazygrad.frontend.host import is_complex, is_floating_point, is_tensor, numel, realize
 from lazygrad.frontend.limits import finfo, iinfo
 from lazygrad.frontend.mutation import clone
 from lazygrad.frontend.printing import set_printoptions
-from lazygrad.frontend.promotion import NO_COMPLEX, can_cast, result_type
-from lazygrad.frontend.tensor import Size, Tensor
+from lazygrad.frontend.promotion import NO_COMPLEX, can_cast, promote_types, result_type
+from lazygrad.frontend.size import Size
+from lazygrad.frontend.tensor import Tensor
 from lazygrad.ops.dtypes import DType, bfloat16, bool_, float16, float32, float64, int8, int32, int64, uint8, uint32
-from lazygrad.ops.dtypes import promote as promote_types
 from lazygrad.runtime.devices import (
     Device,
     devices,
@@ -63,6 +64,7 @@ def missing(name: str, module: str = "lazygrad") -> str:
 
 def detach(input: Tensor) -> Tensor:
     """A tensor that shares the elements of `input` and has no history."""
+    need_tensor("detach", input)
     return input.detach()
 
 

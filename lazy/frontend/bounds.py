@@ -61,7 +61,9 @@ def checked_index(
     name: str, index: Tensor, data: Tensor, size: int, *, negatives: bool = False, ignored: int | None = None
 ) -> Tensor:
     """`index` as int32 in [0, size), on the device of `data`. Elements equal to `ignored` become 0."""
-    node, low = _index_node(name, index, data), -size if negatives else 0
+    node = _index_node(name, index, data)
+    negatives = negatives and node.dtype.is_signed  # or a large uint32 would count from the end
+    low = -size if negatives else 0
     for value in _known_extremes(node, data.device, ignored):
         if not low <= value < size:
             raise IndexOutOfRange(f"{name}: index {value} is out of range for a dimension of size {size}")
@@ -76,6 +78,7 @@ def checked_index(
 def checked_start(name: str, start: Tensor, data: Tensor, size: int, length: int, negatives: bool = True) -> Cell:
     """The start of a slice, from a tensor with one element. Later writes to that tensor do not move the slice."""
     node = _index_node(name, start, data)
+    negatives = negatives and node.dtype.is_signed
     if prod(node.shape) != 1:
         raise RuntimeError(f"{name}: a start must have one element, not shape {node.shape}")
     for value in _known_extremes(node, data.device, None):

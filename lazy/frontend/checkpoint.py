@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from lazygrad.frontend.autograd import enable_grad
 from lazygrad.frontend.engine import propagate
-from lazygrad.frontend.random import default_generator
+from lazygrad.frontend.generator import default_generator
 from lazygrad.frontend.tape import Autocast, Gradients, Leaf, Part, Step, _next_serial, freed_error, mode
 from lazygrad.frontend.tensor import Tensor, wrap
 from lazygrad.ops.dtypes import uint32
@@ -16,15 +16,19 @@ from lazygrad.runtime.cell import fresh_scalars
 
 Result = TypeVar("Result")
 
+_MAX_NESTING = 200
 
-def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
+
+def _mapped(value: Any, change: Callable[[Tensor], Any], depth: int = 0) -> Any:
     """`value` with each tensor in its nested tuples, lists and dicts replaced."""
+    if depth > _MAX_NESTING:
+        raise ValueError(f"checkpoint: an argument or a result is nested over {_MAX_NESTING} deep, or holds itself")
     if type(value) in (tuple, list):
-        return type(value)([_mapped(item, change) for item in value])
+        return type(value)([_mapped(item, change, depth + 1) for item in value])
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_mapped(item, change) for item in value])
+        return type(value)(*[_mapped(item, change, depth + 1) for item in value])
     if type(value) is dict:
-        return {key: _mapped(item, change) for key, item in value.items()}
+        return {key: _mapped(item, change, depth + 1) for key, item in value.items()}
     return change(value) if isinstance(value, Tensor) else value
 
 

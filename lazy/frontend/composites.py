@@ -9,12 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from lazygrad.frontend.arguments import need_float, same_device
+from lazygrad.frontend.arguments import integer, need_float, present, same_device
 from lazygrad.frontend.bounds import checked_index
 from lazygrad.frontend.gathering import gathered
+from lazygrad.frontend.generator import draw_key
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import HALF, ONE, ZERO, Fixed, cast, wide
-from lazygrad.frontend.random import draw_key, dropped
+from lazygrad.frontend.random import dropped
 from lazygrad.frontend.reductions import Axes, average, reduced, total
 from lazygrad.frontend.tape import Gradients, mode
 from lazygrad.frontend.tensor import Tensor, record, record_joint, wrap
@@ -84,7 +85,7 @@ def normalize(
     Also gives the mean and the biased variance, with no history. It is layer, RMS, group and batch norm.
     """
     need_float("normalization", input)
-    same_device("normalization", input, weight, bias)
+    same_device("normalization", input, *present(weight, bias))
     mean, deviation, variance, factor = _statistics(wide(input.detach()), axes, eps, centred)
     result = deviation * factor
     if weight is not None:
@@ -130,7 +131,8 @@ def _normalize_gradients(
 
 def class_indices(name: str, target: Tensor, scores: Tensor, ignore_index: int) -> Tensor:
     """`target`, checked against the classes on axis 1 of `scores`, with that axis added and 0 for ignored entries."""
-    return checked_index(name, target, scores, scores._shape[1], ignored=ignore_index).unsqueeze(1)
+    ignored = integer(name, "ignore_index", ignore_index)
+    return checked_index(name, target, scores, scores._shape[1], ignored=ignored).unsqueeze(1)
 
 
 def pick_class(scores: Tensor, classes: Tensor) -> Tensor:

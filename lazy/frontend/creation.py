@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygrad.frontend.arguments import DeviceLike, Sizes, dtype_of, need_tensor, shape_of
-from lazygrad.frontend.promotion import NO_COMPLEX, ONE, ZERO, Operand, as_number, node_as, number_dtype
+from lazygrad.frontend.arguments import DeviceLike, Sizes, count_of, dtype_of, need_tensor, shape_of
+from lazygrad.frontend.data import host_array
+from lazygrad.frontend.limits import need_countable
+from lazygrad.frontend.promotion import ONE, ZERO, Operand, as_number, node_as, number_dtype
 from lazygrad.frontend.tensor import Tensor, wrap
 from lazygrad.frontend.views import positions
 from lazygrad.graph import build
@@ -22,14 +24,8 @@ from lazygrad.runtime.devices import resolve
 
 __all__ = [
     "arange", "as_tensor", "empty", "empty_like", "eye", "from_dlpack", "from_numpy", "full", "full_like", "linspace",
-    "ones", "ones_like", "tensor", "zeros", "zeros_like",
+    "logspace", "ones", "ones_like", "tensor", "zeros", "zeros_like",
 ]  # fmt: skip
-
-_FROM_NUMPY = {dtype.name: dtype for dtype in dtypes.ALL} | {
-    "int16": dtypes.int32,
-    "uint16": dtypes.int32,
-    "uint64": dtypes.int64,
-}
 
 
 def made(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
@@ -40,42 +36,8 @@ def made(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
 def like(name: str, input: Tensor, dtype: DType | None, device: DeviceLike, requires_grad: bool) -> dict[str, Any]:
     """The keywords that make a tensor like `input`."""
     need_tensor(name, input)
-    return {"dtype": dtype or input._dtype, "device": device or input._cell.device, "requires_grad": requires_grad}
-
-
-def need_countable(name: str, count: int) -> None:
-    if count >= 2**31:
-        raise RuntimeError(f"{name}: {count} elements cannot be numbered in 32 bits: make it in parts")
-
-
-def _first_leaf(data: Any) -> Any:
-    while isinstance(data, (list, tuple)) and data:
-        data = data[0]
-    return data
-
-
-def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
-    try:
-        array = np.asarray(data)
-    except ValueError:
-        raise ValueError("tensor: the nested sequences do not all have the same length") from None
-    if array.dtype.kind == "c":
-        raise TypeError(f"tensor: {NO_COMPLEX}")
-    if array.dtype == object and array.size and all(isinstance(x, (int, float)) for x in array.flat):
-        integral = all(isinstance(x, int) for x in array.flat)  # and too large for numpy
-        array, dtype = array.astype(np.float64), dtype or (dtypes.int64 if integral else dtypes.float32)
-    if array.dtype.name not in _FROM_NUMPY:
-        raise TypeError(f"tensor: cannot make a tensor from {type(_first_leaf(data)).__name__} of {array.dtype}")
-    own = _FROM_NUMPY[array.dtype.name]
-    if own is dtypes.float64 and not str(getattr(_first_leaf(data), "dtype", "")).endswith("float64"):
-        own = dtypes.float32  # only numpy's reading of Python floats made it 64 bits
-    dtype = dtype_of("tensor", dtype, own)
-    if dtype.kind == "int" and array.size and not np.can_cast(array.dtype, dtype.storage):
-        for extreme in (float(array.min()), float(array.max())):
-            if not dtypes.lowest(dtype) - 1 < extreme < dtypes.highest(dtype) + 1:
-                bits = dtype.itemsize * 8
-                raise OverflowError(f"tensor: {extreme:.0f} does not fit {dtype.name}, which is stored in {bits} bits")
-    return array, dtype
+    dtype, device = input._dtype if dtype is None else dtype, input._cell.device if device is None else device
+    return {"dtype": dtype, "device": device, "requires_grad": requires_grad}
 
 
 def tensor(
@@ -90,7 +52,7 @@ def tensor(
     if isinstance(data, Tensor):
         return data.detach().to(device=device, dtype=dtype, copy=True).requires_grad_(requires_grad)
     target = resolve(device)
-    return made(upload(*_host_array(data, dtype), target), target, requires_grad)
+    return made(upload(*host_array(data, dtype), target), target, requires_grad)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -109,6 +71,8 @@ def from_numpy(ndarray: NDArray[Any]) -> Tensor:
 
 def from_dlpack(ext_tensor: Any) -> Tensor:
     """A copy of anything on the host that has `__dlpack__`, on the default device."""
+    if not hasattr(ext_tensor, "__dlpack__"):
+        raise TypeError(f"from_dlpack: {type(ext_tensor).__name__} has no __dlpack__")
     return tensor(np.from_dlpack(ext_tensor))
 
 
@@ -236,12 +200,15 @@ def arange(
     if end is None:
         start, end = 0, start
     first, last, stride = (as_number("arange", value) for value in (start, end, step))
-    if not stride or not math.isfinite(last - first) or (last - first) * stride < 0:
+    if not stride or not math.isfinite(last - first + stride) or (last - first) * stride < 0:
         raise RuntimeError(f"arange: cannot go from {first} to {last} in steps of {stride}")
-    count = math.ceil((last - first) / stride)
-    need_countable("arange", count)
     exact = not any(isinstance(value, float) for value in (first, last, stride))
     dtype = dtype_of("arange", dtype, dtypes.int64 if exact else dtypes.float32)
+    count = math.ceil((last - first) / stride)
+    if not exact and dtype.kind == "int" and abs(stride) >= 1:  # PyTorch drops the fractions first
+        first, stride, exact = int(first), int(stride), True
+        count = len(range(first, int(last), stride)) if dtype is dtypes.int64 else count
+    need_countable("arange", count)
     working = dtypes.widened(dtype) if dtype.kind == "float" or exact else dtypes.float32
     if count:
         build.scalar(first + (count - 1) * stride, working)  # raises if it does not fit
@@ -263,15 +230,42 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values from `start` to `end`, both included."""
-    (steps,) = shape_of("linspace", [steps])
-    need_countable("linspace", steps)
-    first: Number = as_number("linspace", start)
-    last: Number = as_number("linspace", end)
-    stride = (last - first) / max(steps - 1, 1)
+    steps, dtype = count_of("linspace", steps), dtype_of("linspace", dtype, dtypes.float32)
+    first, last = as_number("linspace", start), as_number("linspace", end)
+    if dtype.kind == "int":
+        return tensor(_exact_linspace(first, last, steps), dtype=dtype, device=device, requires_grad=requires_grad)
+    stride = (last - first) / (steps - 1) if steps > 1 else 0
     places = arange(steps, dtype=dtypes.float32, device=device)
     # Each half is measured from its own end, so both ends are exact.
     values = (places * stride + first).where(places < max(steps // 2, 1), (places - (steps - 1)) * stride + last)
-    return values.to(dtype_of("linspace", dtype, dtypes.float32)).requires_grad_(requires_grad)
+    return values.to(dtype).requires_grad_(requires_grad)
+
+
+def _exact_linspace(start: Number, end: Number, steps: int) -> NDArray[np.float64]:
+    """For an integer result, which float32 would round. As in PyTorch, the ends lose their fractions first."""
+    first, last, places = float(int(start)), float(int(end)), np.arange(steps)
+    stride = (last - first) / max(steps - 1, 1)
+    return np.where(places < max(steps // 2, 1), first + places * stride, last - (steps - 1 - places) * stride)
+
+
+def logspace(
+    start: float,
+    end: float,
+    steps: int,
+    base: float = 10.0,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`base` to the powers `linspace(start, end, steps)`."""
+    steps, dtype = count_of("logspace", steps), dtype_of("logspace", dtype, dtypes.float32)
+    if dtype.kind != "int":
+        return (base ** linspace(start, end, steps, device=device)).to(dtype).requires_grad_(requires_grad)
+    first, last, base = (as_number("logspace", value) for value in (start, end, base))
+    with np.errstate(all="ignore"):
+        powers = float(base) ** _exact_linspace(first, last, steps)
+    return tensor(powers, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def eye(

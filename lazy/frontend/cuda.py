@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from lazygrad.frontend.random import default_generator
+from lazygrad.frontend.generator import default_generator
 from lazygrad.runtime.devices import Device, backend_module, synchronize
 
 __all__ = ["device_count", "empty_cache", "is_available", "manual_seed", "manual_seed_all", "synchronize"]

@@ -7,8 +7,19 @@ from operator import index
 
 import numpy as np
 
-from lazygrad.frontend.arguments import DeviceLike, Dims, dtype_of, need_float, need_tensor, numpy_keywords, same_device
-from lazygrad.frontend.creation import arange, linspace, tensor
+from lazygrad.frontend.arguments import (
+    DeviceLike,
+    Dims,
+    dtype_of,
+    integer,
+    need_float,
+    need_tensor,
+    numpy_keywords,
+    same_device,
+    shape_of,
+)
+from lazygrad.frontend.creation import arange, tensor
+from lazygrad.frontend.limits import need_countable
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import cast, floating, result_type, wide, wide_float
 from lazygrad.frontend.tensor import Tensor
@@ -16,8 +27,8 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
 
 __all__ = [
-    "argwhere", "atanh", "cdist", "logaddexp", "logit", "logspace", "nanmean", "nansum", "ravel", "tensor_split",
-    "tril_indices", "triu_indices",
+    "argwhere", "atanh", "cdist", "logaddexp", "logit", "nanmean", "nansum", "ravel", "tensor_split", "tril_indices",
+    "triu_indices",
 ]  # fmt: skip
 
 
@@ -74,33 +85,20 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     return squares.clamp_min(1e-30).sqrt()
 
 
-def logspace(
-    start: float,
-    end: float,
-    steps: int,
-    base: float = 10.0,
-    *,
-    dtype: DType | None = None,
-    device: DeviceLike = None,
-    requires_grad: bool = False,
-) -> Tensor:
-    """`base` to the powers `linspace(start, end, steps)`."""
-    powers = base ** linspace(start, end, steps, device=device)
-    return cast(powers, dtype_of("logspace", dtype, dtypes.float32)).requires_grad_(requires_grad)
-
-
 def tril_indices(
     row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: DeviceLike = None
 ) -> Tensor:
     """The rows and the columns of the elements that `tril` keeps, with shape (2, count)."""
-    return tensor(np.tril_indices(row, offset, col), dtype=dtype, device=device)
+    row, col = shape_of("tril_indices", [row, col])
+    return tensor(np.tril_indices(row, integer("tril_indices", "offset", offset), col), dtype=dtype, device=device)
 
 
 def triu_indices(
     row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: DeviceLike = None
 ) -> Tensor:
     """The rows and the columns of the elements that `triu` keeps, with shape (2, count)."""
-    return tensor(np.triu_indices(row, offset, col), dtype=dtype, device=device)
+    row, col = shape_of("triu_indices", [row, col])
+    return tensor(np.triu_indices(row, integer("triu_indices", "offset", offset), col), dtype=dtype, device=device)
 
 
 def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:
@@ -134,6 +132,7 @@ def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int] | Tenso
     if not isinstance(given, Sequence):
         if index(given) < 1:
             raise RuntimeError(f"tensor_split: needs 1 part or more, not {given}")
+        need_countable("tensor_split", given)
         each, extra = divmod(size, given)
         given = [part * each + min(part, extra) for part in range(1, given)]
     spans = [range(size)[start:stop] for start, stop in zip([0, *given], [*given, size], strict=True)]

@@ -9,7 +9,7 @@ from functools import reduce
 from string import ascii_letters
 from typing import Any
 
-from lazygrad.frontend.arguments import axes_of, same_device
+from lazygrad.frontend.arguments import axes_of, integer, same_device
 from lazygrad.frontend.products import contract
 from lazygrad.frontend.promotion import cast, lowered
 from lazygrad.frontend.reductions import total
@@ -88,6 +88,9 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         tensors = [lowered(tensor) for tensor in tensors]
     dtype = reduce(dtypes.promote, [tensor._dtype for tensor in tensors])
     terms, output = _parse(equation, tensors)
+    everywhere = [label for term in terms for label in set(term)] + output
+    if not dtype.is_floating_point and 1 in Counter(everywhere).values():
+        dtype = dtypes.int64  # as in `sum`, which one operand gets by itself
     result: Tensor = cast(tensors[0], dtype)
     result, labels = _simplified(result, terms[0], set(output).union(*terms[1:]))
     for position in range(1, len(tensors)):
@@ -99,8 +102,15 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
     """The product summed over the last `dims` of `a` and the first of `b`, or over two lists of dimensions."""
-    pairs = (list(range(-dims, 0)), list(range(dims))) if isinstance(dims, int) else dims
-    ours, theirs = (axes_of("tensordot", d, x.ndim) if d else () for d, x in zip(pairs, (a, b), strict=True))
+    same_device("tensordot", a, b)
+    if not isinstance(dims, (tuple, list)):
+        count = integer("tensordot", "dims", dims)
+        if not 0 <= count <= min(a.ndim, b.ndim):
+            raise RuntimeError(f"tensordot: cannot sum over {count} dimensions of {a._shape} and {b._shape}")
+        dims = list(range(-count, 0)), list(range(count))
+    if len(dims) != 2 or a.ndim + b.ndim > len(ascii_letters):
+        raise RuntimeError(f"tensordot: needs two lists in dims, and at most {len(ascii_letters)} dimensions in all")
+    ours, theirs = (() if d in ((), []) else axes_of("tensordot", d, x.ndim) for d, x in zip(dims, (a, b), strict=True))
     if len(ours) != len(theirs):
         raise RuntimeError(f"tensordot: the two lists in {dims} differ in length")
     left, right = list(ascii_letters[: a.ndim]), list(ascii_letters[a.ndim : a.ndim + b.ndim])

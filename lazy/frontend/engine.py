@@ -10,12 +10,13 @@ from typing import Any
 from weakref import WeakSet
 
 from lazygrad.frontend.promotion import cast
-from lazygrad.frontend.tape import Part, Step, mode
+from lazygrad.frontend.tape import Part, Step, mode, recording
 from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.frontend.views import Expand, summed_to
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell, realize_cells, watching
 from lazygrad.runtime.compute import no_collection
+from lazygrad.runtime.devices import lock
 
 LARGE_FORWARD = 1 << 28  # elements in all of a forward pass's results
 
@@ -156,8 +157,7 @@ def accumulate(
     if watching.watcher is None:
         _losses.cells.update(output._cell for output in outputs)
         _losses.cells.update(cell for step in steps if step.loss is not None and (cell := step.loss()) is not None)
-    enabled, mode.enabled = mode.enabled, create
-    try:
+    with lock, recording(create):  # threads may share leaves
         for step, gradient in gradients.items():
             owner = owners[step]
             if gradient._dtype is not owner._dtype or gradient._cell.device is not owner._cell.device:
@@ -169,5 +169,3 @@ def accumulate(
                 owner.grad = grad + gradient
             else:
                 grad.add_(gradient)
-    finally:
-        mode.enabled = enabled

@@ -7,13 +7,23 @@ from typing import Literal, overload
 
 import numpy as np
 
-from lazygrad.frontend.arguments import axis_of, need_tensor, numpy_keywords, same_device, same_dtype
+from lazygrad.frontend.arguments import (
+    axis_of,
+    integer,
+    need_mask,
+    need_tensor,
+    need_tensors,
+    numpy_keywords,
+    same_device,
+    same_dtype,
+)
 from lazygrad.frontend.bounds import checked_index, checked_start
-from lazygrad.frontend.logic import where
+from lazygrad.frontend.limits import need_countable
+from lazygrad.frontend.logic import masked_fill, where
 from lazygrad.frontend.mutation import assign, matching
-from lazygrad.frontend.promotion import ZERO, Operand, cast, node_as, wide
+from lazygrad.frontend.promotion import ZERO, Operand, as_factor, cast, node_as, wide
 from lazygrad.frontend.shaping import broadcast_tensors, sliced
-from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
+from lazygrad.frontend.tensor import Tensor, record, tracked, unchanged, wrap
 from lazygrad.frontend.views import Slice, positions
 from lazygrad.graph import build
 from lazygrad.ops import dtypes, shapes
@@ -69,12 +79,15 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, the element of `input` at the same place but with that index along `dim`."""
     data, axis = _at_least_1d(input), axis_of("gather", dim, len(input._shape))
     places = _at_least_1d(checked_index("gather", index, input, data._shape[axis]))
+    if not index.numel() and index.ndim != input.ndim:
+        return data.flatten()[:0].view(index._shape).clone()
     result = gathered(_cropped("gather", data, places, axis), places, axis)
     return result if index._shape else result.view(())
 
 
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather` with broadcasting outside `dim`. With no `dim`, both are flattened."""
+    need_tensors("take_along_dim", input, indices)
     if dim is None:
         return take(input, indices.flatten())
     axis = axis_of("take_along_dim", dim, len(input._shape))
@@ -87,6 +100,8 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
 
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements of the flattened tensor at `index`."""
+    need_tensor("take", input)
+    need_countable("take", input.numel())
     places = checked_index("take", index, input, input.numel(), negatives=True)
     return gathered(input.flatten(), places.flatten(), 0).view(index._shape)
 
@@ -187,7 +202,7 @@ def _write_rows(
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """`input` with the slices of `alpha * source` added along `dim` at a vector of indices."""
     data, axis = _rows("index_add", input, dim, index, source)
-    value = source if alpha == 1 else cast(source * alpha, source._dtype)
+    value = source if alpha == 1 else cast(source * as_factor("index_add", alpha, source._dtype), source._dtype)
     return _write_rows("index_add", data, axis, index, value, "add", negatives=False).view(input._shape)
 
 
@@ -203,6 +218,9 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor
     """`input` with `value` in the slices along `dim` at a vector of indices."""
     data, axis = _rows("index_fill", input, dim, index)
     fill = matching("index_fill", value, input)
+    if tracked(fill):  # a slice that is named twice must count once in the gradient
+        chosen = index_fill(data.new_zeros(data._shape[axis], dtype=dtypes.bool_), 0, index, True)
+        return masked_fill(data, along(chosen, axis, data.ndim), fill).view(input._shape)
     return _write_rows("index_fill", data, axis, index, fill, "set", negatives=True).view(input._shape)
 
 
@@ -219,22 +237,16 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     return Tensor(np.argwhere(mask), device=input.device)
 
 
-def _need_mask(name: str, mask: Tensor) -> None:
-    need_tensor(name, mask)
-    if mask._dtype is not dtypes.bool_:
-        raise RuntimeError(f"{name}: the mask must be a bool tensor, not {mask._dtype.name}")
-
-
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """A vector of the elements where `mask` holds. It reads the mask."""
-    _need_mask("masked_select", mask)
+    need_mask("masked_select", input, mask)
     data, mask = broadcast_tensors(input, mask)
     return data.flatten()[mask.flatten()]
 
 
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """`input` with the first elements of `source` where `mask` holds. It reads the mask."""
-    _need_mask("masked_scatter", mask)
+    need_mask("masked_scatter", input, mask)
     same_dtype("masked_scatter", input, source)
     data, mask = broadcast_tensors(input, mask)
     (places,) = nonzero(mask.flatten(), as_tuple=True)
@@ -252,6 +264,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     places = along(checked_index("embedding", input, weight, count), 0, 2)
     rows = gathered(weight, places, 0)
     if padding_idx is not None:
+        padding_idx = integer("embedding", "padding_idx", padding_idx)
         if not -count <= padding_idx < count:
             raise AssertionError(f"embedding: padding_idx {padding_idx} is out of range for {count} rows")
         padding = places == padding_idx % count
@@ -262,7 +275,11 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """A new last dimension with 1 at each index and 0 elsewhere. Without `num_classes` it reads the largest index."""
     need_tensor("one_hot", tensor)
+    num_classes = integer("one_hot", "num_classes", num_classes)
     if num_classes == -1:
         num_classes = int(tensor.max()) + 1
+    if num_classes < 0:
+        raise RuntimeError(f"one_hot: num_classes must be -1, or from 0 up, not {num_classes}")
+    need_countable("one_hot", num_classes)
     places = checked_index("one_hot", tensor, tensor, num_classes).unsqueeze(-1)
     return cast(places == wrap(positions((num_classes,), 0), tensor.device), dtypes.int64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import reprlib
 from collections.abc import Callable, Iterator
 from math import prod
 from typing import Any, TypeVar, overload
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from lazygrad.frontend.arguments import axis_of, dtype_of, need_tensor
 from lazygrad.frontend.legacy import TensorType
 from lazygrad.frontend.promotion import cast
-from lazygrad.frontend.tensor import Size, Tensor, record, wrap
+from lazygrad.frontend.size import Size
+from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
 from lazygrad.runtime.cell import read_to_host, realize_cells
@@ -137,6 +139,7 @@ def dim(self: Tensor) -> int:
 
 def numel(input: Tensor) -> int:
     """The number of elements."""
+    need_tensor("numel", input)
     return prod(input._shape)
 
 
@@ -147,6 +150,7 @@ def element_size(self: Tensor) -> int:
 
 def is_floating_point(input: Tensor) -> bool:
     """Whether the dtype is a floating point one."""
+    need_tensor("is_floating_point", input)
     return input._dtype.is_floating_point
 
 
@@ -241,6 +245,8 @@ def _rebuild(cls: type[Subclass], data: Tensor, requires_grad: bool) -> Subclass
 
 def as_subclass(self: Tensor, cls: type[Subclass]) -> Subclass:
     """An instance of `cls` that shares these elements and this history. Ops on it give plain tensors."""
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise TypeError(f"as_subclass: expected a subclass of Tensor, not {reprlib.repr(cls)}")
     result = _rebuild(cls, self, False)
     if self.requires_grad:
         alias = self.view(self._shape)

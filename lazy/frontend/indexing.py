@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 from operator import index as as_integer
+from types import EllipsisType, NoneType
 from typing import Any, Literal
 
 import numpy as np
 
 from lazygrad.frontend.bounds import checked_index, checked_start
+from lazygrad.frontend.data import as_array
 from lazygrad.frontend.gathering import along, gathered, nonzero, row_at, scattered
+from lazygrad.frontend.limits import need_countable
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.mutation import assign, matching
 from lazygrad.frontend.shaping import broadcast_shapes, permuted
@@ -25,6 +28,7 @@ from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell
 
 Picks = list[tuple[int, Tensor]]  # each index tensor or mask, after the first axis of the view that it applies to
+_NO_SCALARS = (NoneType, EllipsisType, slice, list, tuple, range, np.ndarray, Tensor)
 
 
 def _item(item: Any, data: Tensor) -> Any:
@@ -32,7 +36,7 @@ def _item(item: Any, data: Tensor) -> Any:
     if type(item) in (int, slice) or item is None or item is Ellipsis:
         return item
     if isinstance(item, (list, tuple, range, np.ndarray, bool, np.bool_)):
-        array = np.asarray(item)
+        array = as_array("index", item)
         item = Tensor(array if array.size or array.dtype == bool else array.astype(np.int64), device=data.device)
     if isinstance(item, Tensor):
         if item._dtype.is_floating_point:
@@ -53,7 +57,7 @@ def _axes_used(item: Any) -> int:
 
 def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
     """The view that the basic parts of `key` make, and the rest of the key."""
-    if type(key) is list and any(part is None or isinstance(part, (slice, list, tuple, Tensor)) for part in key):
+    if type(key) is list and any(isinstance(part, _NO_SCALARS) for part in key):
         key = tuple(key) if len(key) < 32 else key  # PyTorch reads such a list as a tuple
     items = [_item(item, data) for item in (key if isinstance(key, tuple) else (key,))]
     shape = data._shape
@@ -120,6 +124,7 @@ def _joined(view: Tensor, picks: Picks) -> tuple[Tensor, int, list[tuple[int, Te
 
 
 def _flat_index(view: Tensor, axis: int, sized: list[tuple[int, Tensor]]) -> Tensor:
+    need_countable("index", view._shape[axis])
     first, *rest = [checked_index("index", index, view, size, negatives=True) for size, index in sized]
     for (size, _), index in zip(sized[1:], rest, strict=True):
         first = first * size + index
@@ -169,7 +174,7 @@ def _write(self: Tensor, key: Any, value: Any, mode: Literal["set", "add"]) -> N
     axis, mask = picks[0]
     if len(picks) == 1 and mask._dtype is dtypes.bool_ and mode == "set":
         after = view._shape[axis + mask.ndim :]
-        sizes = value._shape if isinstance(value, Tensor) else np.shape(value)
+        sizes = value._shape if isinstance(value, Tensor) else as_array("assignment", value).shape
         if prod(sizes[: max(len(sizes) - len(after), 0)]) == 1:  # the same value wherever the mask holds
             fill = _fitted(value, view, after)
             assign(view, where(mask.to(view.device).view(mask._shape + (1,) * len(after)), fill, view))

@@ -1,4 +1,4 @@
-"""Ops that copy elements to new places: joining, repeating, flipping, rolling, padding and triangles."""
+"""Ops that copy elements to new places: joining, repeating, flipping and rolling."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ from operator import index
 
 import numpy as np
 
-from lazygrad.frontend.arguments import Sizes, axes_of, axis_of, integers, need_tensor, numpy_keywords, same_device
-from lazygrad.frontend.logic import where
-from lazygrad.frontend.mutation import matching
-from lazygrad.frontend.promotion import ZERO, node_as
-from lazygrad.frontend.shaping import broadcast_tensors, sliced
+from lazygrad.frontend.arguments import (
+    Sizes,
+    axes_of,
+    axis_of,
+    integers,
+    need_tensor,
+    numpy_keywords,
+    same_device,
+)
+from lazygrad.frontend.promotion import node_as
+from lazygrad.frontend.shaping import broadcast_tensors
 from lazygrad.frontend.tape import Gradients
 from lazygrad.frontend.tensor import Tensor, record, record_joint, wrap
-from lazygrad.frontend.views import Slice, positions
 from lazygrad.graph import build
 from lazygrad.ops import dtypes, shapes
-from lazygrad.ops.primitives import Op
 
-__all__ = [
-    "cat", "diag", "diag_embed", "flip", "hstack", "meshgrid", "repeat_interleave", "roll", "stack", "tile", "tril",
-    "triu", "vstack",
-]  # fmt: skip
+__all__ = ["cat", "flip", "hstack", "meshgrid", "repeat_interleave", "roll", "stack", "tile", "vstack"]
 
 
 def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -90,6 +91,7 @@ def repeat(self: Tensor, *sizes: Sizes, repeats: Sizes | None = None) -> Tensor:
 
 def tile(input: Tensor, *sizes: Sizes, dims: Sizes | None = None) -> Tensor:
     """`repeat`, with a count of 1 for leading dimensions that have none."""
+    need_tensor("tile", input)
     counts = integers("tile", sizes, dims)
     return repeat(input, (1,) * (len(input._shape) - len(counts)) + counts)
 
@@ -139,91 +141,6 @@ def roll(input: Tensor, shifts: Sizes, dims: Sizes | None = None) -> Tensor:
         if size:
             result = cat(result.split([size - shift % size, shift % size], dim)[::-1], dim)
     return result
-
-
-def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`input` with (before, after) elements added to each dimension, from the last one backwards.
-
-    `mode` is "constant", "reflect", "replicate" or "circular". A negative amount cuts elements off.
-    """
-    need_tensor("pad", input)
-    amounts, rank = integers("pad", [pad]), len(input._shape)
-    if len(amounts) % 2 or len(amounts) > 2 * rank:
-        raise RuntimeError(f"pad: {amounts} is not a pair for each of some last dimensions of {input._shape}")
-    if mode not in ("constant", "reflect", "replicate", "circular"):
-        raise NotImplementedError(f"pad: unknown mode {mode!r}")
-    if mode != "constant" and value:
-        raise RuntimeError(f"pad: mode {mode!r} takes no value")
-    widths = [(0, 0)] * (rank - len(amounts) // 2) + list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    grown = [(max(before, 0), max(after, 0)) for before, after in widths]
-    result = _filled(input, grown, value) if mode == "constant" else _extended(input, grown, mode)
-    for axis, (before, after) in enumerate(widths):
-        if before < 0 or after < 0:
-            length = input._shape[axis] + before + after
-            if length < 0:
-                raise RuntimeError(f"pad: {amounts} cuts more than there is of {input._shape}")
-            result = sliced(result, axis, max(-before, 0), length)
-    return result
-
-
-def _filled(input: Tensor, widths: list[tuple[int, int]], value: float | None) -> Tensor:
-    fill = matching("pad", value or ZERO, input)
-    result = wrap(build.pad(input._node(), widths, fill._node()), input._cell.device)
-    inside = Slice(input._shape, tuple([(axis, before, 1) for axis, (before, _) in enumerate(widths)]), fixed=True)
-    return record(result, (input, Tensor._viewed, inside))
-
-
-def _extended(input: Tensor, widths: list[tuple[int, int]], mode: str) -> Tensor:
-    result = input.clone()
-    for axis, (before, after) in enumerate(widths):
-        if not before and not after:
-            continue
-        size = input._shape[axis]
-        if not size or (mode != "replicate" and max(before, after) > size - (mode == "reflect")):
-            raise RuntimeError(f"pad: a dimension of size {size} is too short to {mode} by {max(before, after)}")
-        if mode == "reflect":
-            head = flip(sliced(result, axis, 1, before), axis)
-            tail = flip(sliced(result, axis, size - 1 - after, after), axis)
-        elif mode == "circular":
-            head, tail = sliced(result, axis, size - before, before), sliced(result, axis, 0, after)
-        else:
-            head = sliced(result, axis, 0, 1).expand(shapes.resized(result._shape, axis, before))
-            tail = sliced(result, axis, size - 1, 1).expand(shapes.resized(result._shape, axis, after))
-        result = cat([head, result, tail], axis)
-    return result
-
-
-def _diagonal_numbers(name: str, input: Tensor) -> Tensor:
-    """Each element's column less its row."""
-    need_tensor(name, input)
-    if len(input._shape) < 2:
-        raise RuntimeError(f"{name}: needs at least 2 dimensions, not shape {input._shape}")
-    matrix = input._shape[-2:]
-    return wrap(build.binary(Op.SUB, positions(matrix, 1), positions(matrix, 0)), input._cell.device)
-
-
-def tril(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrices with zeros above a diagonal."""
-    return where(_diagonal_numbers("tril", input) <= diagonal, input, input.new_zeros(()))
-
-
-def triu(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrices with zeros below a diagonal."""
-    return where(_diagonal_numbers("triu", input) >= diagonal, input, input.new_zeros(()))
-
-
-def diag_embed(input: Tensor, offset: int = 0) -> Tensor:
-    """Matrices with the last dimension of `input` on a diagonal, and zeros elsewhere."""
-    columns = pad(input, (max(offset, 0), max(-offset, 0))).unsqueeze(-2)
-    square = columns.expand(*input._shape[:-1], columns._shape[-1], -1)
-    return where(_diagonal_numbers("diag_embed", square) == offset, square, input.new_zeros(()))
-
-
-def diag(input: Tensor, diagonal: int = 0) -> Tensor:
-    """The matrix with a vector on a diagonal, or a copy of a diagonal of a matrix."""
-    if len(input._shape) not in (1, 2):
-        raise RuntimeError(f"diag: needs a vector or a matrix, not shape {input._shape}")
-    return diag_embed(input, diagonal) if len(input._shape) == 1 else input.diagonal(diagonal).clone()
 
 
 def meshgrid(*tensors: Tensor | Sequence[Tensor], indexing: str = "ij") -> tuple[Tensor, ...]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from lazygrad.frontend.arguments import DeviceLike
 from lazygrad.frontend.creation import empty, tensor
-from lazygrad.frontend.tensor import Size, Tensor
+from lazygrad.frontend.size import Size
+from lazygrad.frontend.tensor import Tensor
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
 

@@ -1,11 +1,30 @@
-"""The ranges of the dtypes, as they are stored: `float64` and `int64` report 32 bits."""
+"""How large a shape may be, and the ranges of the dtypes as they are stored: `float64` and `int64` report 32 bits."""
 
 from __future__ import annotations
+
+from math import prod
 
 import ml_dtypes
 
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
+from lazygrad.ops.shapes import Shape
+
+MAX_RANK = 64  # as in PyTorch and numpy
+# No machine holds this many elements. A lazy tensor of them would be accepted, and take hours to sum.
+MAX_ELEMENTS = 2**40
+
+
+def need_possible(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise RuntimeError(f"{name}: a tensor has at most {MAX_RANK} dimensions, not {len(shape)}")
+    if (prod(shape) or prod(filter(None, shape))) > MAX_ELEMENTS:
+        raise RuntimeError(f"{name}: the shape {shape} is too large: a tensor has at most 2**40 elements")
+
+
+def need_countable(name: str, count: int) -> None:
+    if count >= 2**31:
+        raise RuntimeError(f"{name}: {count} elements cannot be numbered in 32 bits: make it in parts")
 
 
 class finfo:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import overload
 
-from lazygrad.frontend.arguments import need_tensor, same_device, same_dtype
+from lazygrad.frontend.arguments import need_mask, need_tensor, same_device, same_dtype
 from lazygrad.frontend.limits import finfo
 from lazygrad.frontend.mutation import matching
 from lazygrad.frontend.promotion import ZERO, Fixed, Operand, cast, node_as, pair, result_type, together, wide_float
@@ -164,9 +164,7 @@ def where_method(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`input` with `value` where `mask` holds."""
-    need_tensor("masked_fill", mask)
-    if mask._dtype is not dtypes.bool_:
-        raise RuntimeError(f"masked_fill: the mask must be a bool tensor, not {mask._dtype.name}")
+    need_mask("masked_fill", input, mask)
     if isinstance(value, Tensor) and value._shape:
         raise RuntimeError(f"masked_fill: needs a number or a 0-d tensor as value, not shape {value._shape}")
     return where(mask, matching("masked_fill", value, input), input)
@@ -179,6 +177,7 @@ def isnan(input: Tensor) -> Tensor:
 
 def isinf(input: Tensor) -> Tensor:
     """Where it is infinite."""
+    need_tensor("isinf", input)
     return eq(input.detach().abs(), _INFINITY)
 
 
@@ -194,6 +193,7 @@ def isneginf(input: Tensor) -> Tensor:
 
 def isfinite(input: Tensor) -> Tensor:
     """Where it is neither infinite nor NaN."""
+    need_tensor("isfinite", input)
     return lt(input.detach().abs(), _INFINITY)
 
 
@@ -201,6 +201,7 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """`input` with numbers for NaN and the infinities, which default to the dtype's extremes."""
+    need_tensor("nan_to_num", input)
     if not input._dtype.is_floating_point:
         return input.clone()
     largest = finfo(input._dtype).max
@@ -213,6 +214,8 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     """Where `|input - other| <= atol + rtol * |other|`."""
     same_device("isclose", input, other)
     same_dtype("isclose", input, other)
+    if rtol < 0 or atol < 0:
+        raise RuntimeError(f"isclose: rtol and atol must not be negative, not {rtol} and {atol}")
     a, b = wide_float(input.detach()), wide_float(other.detach())
     gap = (a - b).abs()
     close = eq(input, other) | (isfinite(gap) & (gap <= b.abs() * rtol + atol))
@@ -232,6 +235,7 @@ def equal(input: Tensor, other: Tensor) -> bool:
 
 def isin(elements: Tensor, test_elements: Operand, *, invert: bool = False) -> Tensor:
     """Where an element is one of `test_elements`."""
+    need_tensor("isin", elements)
     if isinstance(test_elements, Tensor):
         found = eq(elements.unsqueeze(-1), test_elements.flatten()).any(-1)
     else:

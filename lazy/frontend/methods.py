@@ -14,11 +14,13 @@ from lazygrad.frontend import (
     autograd,
     creation,
     derived,
+    diagonals,
     gathering,
     host,
     indexing,
     joining,
     logic,
+    moments,
     mutation,
     ordering,
     printing,
@@ -26,6 +28,7 @@ from lazygrad.frontend import (
     random,
     reductions,
     shaping,
+    softmaxes,
     statistics,
     unary,
 )
@@ -138,17 +141,19 @@ class Methods:
     argmax = reductions.argmax
     argmin = reductions.argmin
     count_nonzero = reductions.count_nonzero
-    log_softmax = reductions.log_softmax
-    logsumexp = reductions.logsumexp
     max = reductions.max
     mean = reductions.mean
     min = reductions.min
-    norm = reductions.norm
     prod = reductions.prod
-    softmax = reductions.softmax
-    std = reductions.std
     sum = reductions.sum
-    var = reductions.var
+
+    norm = moments.norm
+    std = moments.std
+    var = moments.var
+
+    log_softmax = softmaxes.log_softmax
+    logsumexp = softmaxes.logsumexp
+    softmax = softmaxes.softmax
 
     argsort = ordering.argsort
     cumprod = ordering.cumprod
@@ -187,15 +192,16 @@ class Methods:
     view = shaping.view
     view_as = shaping.view_as
 
-    diag = joining.diag
-    diag_embed = joining.diag_embed
     flip = joining.flip
     repeat = joining.repeat
     repeat_interleave = joining.repeat_interleave
     roll = joining.roll
     tile = joining.tile
-    tril = joining.tril
-    triu = joining.triu
+
+    diag = diagonals.diag
+    diag_embed = diagonals.diag_embed
+    tril = diagonals.tril
+    triu = diagonals.triu
 
     gather = gathering.gather
     index_add = gathering.index_add
@@ -357,8 +363,8 @@ class Methods:
     ne_ = in_place(logic.ne)
     cumprod_ = in_place(ordering.cumprod)
     cumsum_ = in_place(ordering.cumsum)
-    tril_ = in_place(joining.tril)
-    triu_ = in_place(joining.triu)
+    tril_ = in_place(diagonals.tril)
+    triu_ = in_place(diagonals.triu)
     index_add_ = in_place(gathering.index_add)
     index_copy_ = in_place(gathering.index_copy)
     index_fill_ = in_place(gathering.index_fill)

@@ -8,7 +8,7 @@ from typing import Any, Concatenate
 
 from lazygrad.frontend.arguments import P, need_tensor
 from lazygrad.frontend.promotion import ZERO, Operand, as_number, can_cast, cast, node_as
-from lazygrad.frontend.tape import Leaf, mode
+from lazygrad.frontend.tape import Leaf, mode, recording
 from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
 from lazygrad.frontend.views import View, put_through, zeros
 from lazygrad.graph import build
@@ -115,14 +115,12 @@ def reshaping_in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable
             return self
         old = self.detach()
         old._step, old._base, old._seen = self._step, self._base, self._seen
-        enabled, mode.enabled = mode.enabled, True
-        try:
+        with recording(True):
             result = op(old, *args, **kwargs)
-        finally:
-            mode.enabled = enabled
         Cell.rebinds += 1
         self._share(result)
-        self._step, self._base, self._seen = result._step, result._base, result._seen
+        self._continue_from(result._step)
+        self._base, self._seen = result._base, result._seen
         return self
 
     change.__name__ = change.__qualname__ = f"{op.__name__}_"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from operator import index
 
-from lazygrad.frontend.arguments import axis_of, numpy_keywords
+from lazygrad.frontend.arguments import axis_of, numpy_keywords, present
 from lazygrad.frontend.gathering import gathered
 from lazygrad.frontend.joining import cat
+from lazygrad.frontend.limits import need_countable
 from lazygrad.frontend.promotion import cast, node_as, wide
 from lazygrad.frontend.reductions import ValuesAndIndices, accumulating
 from lazygrad.frontend.tensor import Tensor, record, tracked, wrap
@@ -61,7 +62,9 @@ def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
     """Each element less the one before it along `dim`, taken `n` times."""
-    result = cat([part for part in (prepend, input, append) if part is not None], dim)
+    if n < 0:
+        raise RuntimeError(f"diff: n must not be negative, not {n}")
+    result = cat(present(prepend, input, append) if n else [input], dim)
     for _ in range(min(n, result.size(dim))):
         size = result.size(dim) - 1
         later, earlier = result.narrow(dim, 1, size), result.narrow(dim, 0, size)
@@ -76,6 +79,7 @@ def _sorted(name: str, input: Tensor, dim: int, descending: bool, keep: int | No
         raise RuntimeError(f"{name}: cannot take {keep} of the {size} elements along dimension {dim}")
     if not input._shape:
         return ValuesAndIndices(input.clone(), input.new_zeros((), dtype=dtypes.int64))
+    need_countable(name, size)
     rows = _swapped_with_last(node_as(input, dtypes.widened(input._dtype)), axis)
     order = _swapped_with_last(build.argsort(rows, bool(descending), size if keep is None else keep), axis)
     indices = wrap(order, input._cell.device)

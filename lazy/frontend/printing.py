@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lazygrad.frontend.arguments import integer
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.ops import dtypes
 
@@ -19,7 +20,11 @@ def set_printoptions(
 ) -> None:
     """Set the digits shown, the size above which a tensor is summarized, its elements at each edge, and the width."""
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "linewidth": linewidth}
-    _options.update({name: value for name, value in given.items() if value is not None})
+    chosen = {name: value for name, value in given.items() if value is not None}
+    for name, value in chosen.items():
+        if not (name == "threshold" and isinstance(value, float)) and integer("set_printoptions", name, value) < 0:
+            raise ValueError(f"set_printoptions: {name} must not be negative, not {value}")
+    _options.update(chosen)
 
 
 def represent(self: Tensor) -> str:

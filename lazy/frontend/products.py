@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import prod
 
-from lazygrad.frontend.arguments import same_device, same_dtype
-from lazygrad.frontend.promotion import cast, lowered, node_as
+from lazygrad.frontend.arguments import need_tensor, same_device, same_dtype
+from lazygrad.frontend.promotion import as_factor, cast, lowered, node_as
 from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.graph import build
 from lazygrad.ops import dtypes, shapes
@@ -119,9 +119,9 @@ def _added(name: str, input: Tensor, product: Tensor, beta: float, alpha: float)
     same_dtype(name, input, product)
     shapes.expanded(input._shape, product._shape)
     if alpha != 1:
-        product = product * alpha
+        product = product * as_factor(name, alpha, product._dtype)
     # With beta 0 the input is not read, even if it holds NaN.
-    return product.add(input, alpha=beta) if beta else product
+    return product.add(input, alpha=as_factor(name, beta, product._dtype)) if beta else product
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -136,6 +136,7 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, a
 
 def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
+    need_tensor("trace", input)
     if len(input._shape) != 2:
         raise RuntimeError(f"trace: needs a matrix, not shape {input._shape}")
     return input.diagonal().sum()

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from lazygrad.frontend.arguments import same_device
 from lazygrad.frontend.tape import mode
 from lazygrad.frontend.tensor import Tensor, record, unchanged, wrap
 from lazygrad.graph import build
-from lazygrad.graph.node import Node
+from lazygrad.graph.node import Node, unmoved, unshaped
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.primitives import Op
+from lazygrad.runtime.cell import read_to_host, watching
 from lazygrad.runtime.devices import Device, get_default_device
 
 Operand = Tensor | Number
 Given = TypeVar("Given")
-OPERAND_TYPES = (Tensor, float, int, np.number, np.bool_, np.ndarray, complex)
+OPERAND_TYPES = (Tensor, float, int, np.number, np.bool_, ml_dtypes.bfloat16, np.ndarray, complex)
 NO_COMPLEX = "complex numbers are not supported: keep the real and imaginary parts in two tensors"
 
 _KIND_RANK = {"bool": 0, "int": 1, "float": 2}
@@ -38,19 +41,33 @@ def number_dtype(value: Number) -> DType:
     return dtypes.bool_ if isinstance(value, bool) else dtypes.int64
 
 
+def _need_dtypes(name: str, a: object, b: object) -> None:
+    if not (isinstance(a, DType) and isinstance(b, DType)):
+        raise TypeError(f"{name}: expected two of lazygrad's dtypes, not {type(a).__name__} and {type(b).__name__}")
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    """The dtype that holds both, as `torch.promote_types`."""
+    _need_dtypes("promote_types", a, b)
+    return dtypes.promote(a, b)
+
+
 def can_cast(from_: DType, to: DType) -> bool:
     """Whether an in-place op may store a result of dtype `from_` in a tensor of dtype `to`."""
+    _need_dtypes("can_cast", from_, to)
     return _KIND_RANK[from_.kind] <= _KIND_RANK[to.kind]
 
 
 def result_type(*operands: Operand) -> DType:
     """The dtype of arithmetic on these. A 0-d tensor, and then a number, counts only if it is of a higher kind."""
+    if not operands:
+        raise TypeError("result_type: needs a tensor or a number")
     classes: list[DType | None] = [None, None, None]
     for operand in operands:
         if isinstance(operand, Tensor):
             position, dtype = 0 if operand._shape else 1, operand._dtype
         else:
-            position, dtype = 2, number_dtype(operand)
+            position, dtype = 2, number_dtype(as_number("result_type", operand))
         known = classes[position]
         classes[position] = dtype if known is None else dtypes.promote(known, dtype)
     result, *weaker = [dtype for dtype in classes if dtype is not None]
@@ -64,10 +81,14 @@ def as_number(name: str, value: Any) -> Number:
     if type(value) in (float, int, bool, Fixed):
         number: Number = value
         return number
+    if isinstance(value, (float, np.floating)):
+        return float(value)
+    if isinstance(value, np.complexfloating):
+        value = complex(value)
     if isinstance(value, (np.generic, Tensor)):
         return as_number(name, value.item())
-    if isinstance(value, (int, float)):
-        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, int):
+        return int(value)
     reason = NO_COMPLEX if isinstance(value, complex) else f"expected a tensor or a number, not {type(value).__name__}"
     raise TypeError(f"{name}: {reason}")
 
@@ -100,10 +121,22 @@ def pair(name: str, a: Operand, b: Operand) -> tuple[Operand, Operand, DType, De
     return a, b, result_type(a, b), device
 
 
+def _converted(node: Node, dtype: DType, device: Device) -> Node:
+    """A cast that refuses to wrap what came from the host as uint32, since PyTorch's int64 would hold it."""
+    if node.dtype is dtypes.uint32 and dtype is dtypes.int64 and node.size:
+        source, limit = unmoved(node), dtypes.highest(dtype)
+        largest = source.payload.bounds[1] if source.op is Op.BUFFER and source.payload.bounds else 0
+        if largest > limit and unshaped(node) is not source:  # a view may leave the large ones out
+            largest = 0 if watching.watcher else read_to_host(node, device).max()
+        if largest > limit:
+            raise OverflowError(f"the uint32 {largest} does not fit int64, which is stored in 32 bits")
+    return build.cast(node, dtype)
+
+
 def node_as(operand: Operand, dtype: DType) -> Node:
     if isinstance(operand, Tensor):
         node = operand._node()
-        return node if node.dtype is dtype else build.cast(node, dtype)
+        return node if node.dtype is dtype else _converted(node, dtype, operand._cell.device)
     return build.const(operand, dtype) if type(operand) is Fixed else build.scalar(operand, dtype)
 
 
@@ -114,7 +147,8 @@ def floating(dtype: DType) -> DType:
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
     if tensor._dtype is dtype:
         return tensor
-    return record(wrap(build.cast(tensor._node(), dtype), tensor._cell.device), (tensor, unchanged))
+    device = tensor._cell.device
+    return record(wrap(_converted(tensor._node(), dtype, device), device), (tensor, unchanged))
 
 
 def wide(tensor: Tensor) -> Tensor:
@@ -124,6 +158,13 @@ def wide(tensor: Tensor) -> Tensor:
 
 def wide_float(tensor: Tensor) -> Tensor:
     return wide(cast(tensor, floating(tensor._dtype)))
+
+
+def as_factor(name: str, value: Operand, dtype: DType) -> Operand:
+    """A scale such as `alpha`, for arithmetic in `dtype`. As in PyTorch, integer arithmetic drops its fraction."""
+    if dtype.is_floating_point:
+        return value
+    return int(as_number(name, value)) if not isinstance(value, Tensor) else cast(value, dtypes.widened(dtype))
 
 
 def _autocast_dtype(value: Tensor) -> DType | None:

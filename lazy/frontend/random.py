@@ -1,21 +1,28 @@
 """Random numbers.
 
-Each draw hashes its element's position with a key that the host makes from the seed and a count of draws. So a
-draw is fixed when it is called, fuses like any elementwise op, and is the same on every backend.
+A draw hashes each element's position with a key from the generator. So it fuses like any elementwise op, and is the
+same on every backend.
 """
 
 from __future__ import annotations
 
 import math
-import os
-import struct
-import threading
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
-
-from lazygrad.frontend.arguments import DeviceLike, Sizes, dtype_of, need_float, shape_of
-from lazygrad.frontend.creation import like, made, need_countable, tensor
+from lazygrad.frontend.arguments import (
+    DeviceLike,
+    Sizes,
+    count_of,
+    dtype_of,
+    integer,
+    need_float,
+    need_tensor,
+    shape_of,
+)
+from lazygrad.frontend.creation import like, made
+from lazygrad.frontend.generator import Generator as Generator  # pickles name it here
+from lazygrad.frontend.generator import draw_key
+from lazygrad.frontend.limits import need_countable
 from lazygrad.frontend.mutation import assign
 from lazygrad.frontend.promotion import ONE, ZERO, Fixed, Operand, cast, together, wide
 from lazygrad.frontend.tensor import Tensor, record, wrap
@@ -25,105 +32,14 @@ from lazygrad.ops import dtypes, shapes
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 from lazygrad.ops.shapes import Shape
-from lazygrad.runtime.cell import fresh_scalars
 from lazygrad.runtime.devices import Device, resolve
 
 __all__ = [
-    "Generator", "bernoulli", "get_rng_state", "initial_seed", "manual_seed", "multinomial", "normal", "rand",
-    "rand_like", "randint", "randint_like", "randn", "randn_like", "randperm", "seed", "set_rng_state",
+    "bernoulli", "multinomial", "normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like",
+    "randperm",
 ]  # fmt: skip
 
-_MASK = 2**64 - 1
-_STATE = struct.Struct("<4sQQ")  # a tag that holds the format's version, the seed, the number of draws
-_STATE_TAG = b"lgr1"
 _SIGNIFICANT_BITS = {dtypes.float16: 11, dtypes.bfloat16: 8}
-_drawing = threading.Lock()
-
-
-def _mix(word: int) -> int:
-    """SplitMix64's finalizer: a one-to-one scramble of 64 bits."""
-    word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    word = (word ^ word >> 27) * 0x94D049BB133111EB & _MASK
-    return word ^ word >> 31
-
-
-class Generator:
-    """A stream of random numbers. One generator serves every device."""
-
-    def __init__(self, device: DeviceLike = None) -> None:
-        self._seed, self._draws = int.from_bytes(os.urandom(8)), 0
-
-    def manual_seed(self, seed: int) -> Self:
-        """Start the stream that `seed` names."""
-        self._restart(int(seed) & _MASK, 0)
-        return self
-
-    def seed(self) -> int:
-        """Start an unpredictable stream, and return its seed."""
-        return self.manual_seed(int.from_bytes(os.urandom(8))).initial_seed()
-
-    def initial_seed(self) -> int:
-        """The seed of the current stream."""
-        return self._seed
-
-    def get_state(self) -> Tensor:
-        """The seed and the place in the stream, as a uint8 tensor on the host."""
-        return tensor(np.frombuffer(_STATE.pack(_STATE_TAG, self._seed, self._draws), np.uint8), device="numpy")
-
-    def set_state(self, new_state: Tensor) -> Self:
-        """Go on from where `get_state` was called."""
-        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
-            raise TypeError("set_state: a random state is a uint8 tensor")
-        raw = new_state.numpy().tobytes()
-        if len(raw) != _STATE.size or not raw.startswith(_STATE_TAG):
-            raise RuntimeError("set_state: this is not a random state that this version of lazygrad can read")
-        self._restart(*_STATE.unpack(raw)[1:])
-        return self
-
-    def _restart(self, seed: int, draws: int) -> None:
-        def restart() -> list[int]:
-            self._seed, self._draws = seed, draws
-            return []
-
-        fresh_scalars(restart, dtypes.uint32)  # so that `jit` restarts it at the same point of each replay
-
-    def _next_key(self) -> list[int]:
-        with _drawing:
-            self._draws += 1
-            key = _mix(_mix(self._seed) + self._draws * 0x9E3779B97F4A7C15 & _MASK)
-        return [key & 0xFFFFFFFF, key >> 32]
-
-
-default_generator = Generator()
-
-
-def manual_seed(seed: int) -> Generator:
-    """Seed the default generator."""
-    return default_generator.manual_seed(seed)
-
-
-def seed() -> int:
-    """Seed the default generator unpredictably, and return the seed."""
-    return default_generator.seed()
-
-
-def initial_seed() -> int:
-    """The seed of the default generator."""
-    return default_generator.initial_seed()
-
-
-def get_rng_state() -> Tensor:
-    """The state of the default generator."""
-    return default_generator.get_state()
-
-
-def set_rng_state(new_state: Tensor) -> None:
-    """Restore the state of the default generator."""
-    default_generator.set_state(new_state)
-
-
-def draw_key(generator: Generator | None = None) -> list[Node]:
-    return fresh_scalars((generator or default_generator)._next_key, dtypes.uint32)
 
 
 def _bits(shape: Shape, generator: Generator | None) -> Node:
@@ -169,6 +85,14 @@ def _float_dtype(name: str, dtype: DType | None) -> DType:
     if not dtype.is_floating_point:
         raise NotImplementedError(f"{name}: needs a floating point dtype, not {dtype.name}")
     return dtype
+
+
+def _need_room(name: str, low: int, high: int, dtype: DType) -> None:
+    """Integers that wrapped, or all became True, would not be uniform."""
+    holder = dtypes.int32 if dtype.is_floating_point else dtype
+    if low < dtypes.lowest(holder) or high > dtypes.highest(holder):
+        bits = holder.itemsize * 8
+        raise OverflowError(f"{name}: {low} to {high} does not fit {holder.name}, which is stored in {bits} bits")
 
 
 def rand(
@@ -220,8 +144,7 @@ def randint(
     dtype = dtype_of("randint", dtype, dtypes.int64)
     if low >= high:
         raise RuntimeError(f"randint: low must be below high, not {low} and {high}")
-    for extreme in (low, high - 1):
-        build.scalar(extreme, dtype if dtype.kind == "int" else dtypes.int32)  # raises if it does not fit
+    _need_room("randint", low, high - 1, dtype)
     bits, count = _bits(shape, generator), high - low
     if count < 2**32:
         # A remainder favours small values unless the bits fall below a whole multiple, so large ranges draw again.
@@ -238,32 +161,37 @@ def randperm(
     n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
     """The integers below `n` in random order."""
-    (n,) = shape = shape_of("randperm", [n])
+    (n,) = shape = (count_of("randperm", n),)
+    dtype = dtype_of("randperm", dtype, dtypes.int64)
+    _need_room("randperm", 0, n - 1, dtype)
     order = build.argsort(_bits(shape, generator), False, n)
     if n > 2**12:  # keys may tie, and a second shuffle breaks the order that ties keep
         order = build.gather(order, build.argsort(_bits(shape, generator), False, n), 0)
-    return made(build.cast(order, dtype_of("randperm", dtype, dtypes.int64)), device, False)
+    return made(build.cast(order, dtype), device, False)
 
 
 def rand_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """`rand` with the shape, dtype and device of `input`."""
-    return rand(input.shape, **like("rand_like", input, dtype, device, requires_grad))
+    options = like("rand_like", input, dtype, device, requires_grad)
+    return rand(input._shape, **options)
 
 
 def randn_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     """`randn` with the shape, dtype and device of `input`."""
-    return randn(input.shape, **like("randn_like", input, dtype, device, requires_grad))
+    options = like("randn_like", input, dtype, device, requires_grad)
+    return randn(input._shape, **options)
 
 
 def randint_like(
     input: Tensor, low: int = 0, high: int | None = None, *, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
     """`randint` with the shape, dtype and device of `input`."""
-    return randint(low, high, input.shape, **like("randint_like", input, dtype, device, False))
+    options = like("randint_like", input, dtype, device, False)
+    return randint(low, high, input._shape, **options)
 
 
 def normal(
@@ -277,12 +205,13 @@ def normal(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal numbers. `mean` and `std` are tensors that give the shape, or numbers with a `size`."""
-    if not isinstance(std, Tensor) and std < 0:
+    if not isinstance(std, Tensor) and not std >= 0:
         raise RuntimeError(f"normal: std must not be negative, not {std}")
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
     if tensors:
-        device, dtype = together("normal", mean, std)[1], dtype or tensors[0]._dtype
-        size = shapes.broadcast("normal", tensors[0]._shape, tensors[-1]._shape)
+        device, dtype = device or together("normal", mean, std)[1], dtype or tensors[0]._dtype
+        given = shapes.broadcast("normal", tensors[0]._shape, tensors[-1]._shape)
+        size = given if size is None else shapes.expanded(given, shape_of("normal", [size]))
     noise = _gaussian(shape_of("normal", [], size), resolve(device), generator)
     return cast((noise * std + mean).detach(), _float_dtype("normal", dtype)).requires_grad_(requires_grad)
 
@@ -294,8 +223,8 @@ def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Gen
 
 def uniform_(self: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with uniform numbers between two bounds."""
-    if low > to:
-        raise RuntimeError(f"uniform_: the range from {low} to {to} is empty")
+    if not 0 <= to - low < math.inf:
+        raise RuntimeError(f"uniform_: the range from {low} to {to} is empty or endless")
     values = rand(self._shape, generator=generator, dtype=self._dtype, device=self.device)
     return assign(self, cast(wide(values) * (to - low) + low, self._dtype))
 
@@ -317,6 +246,7 @@ def random_(self: Tensor, low: int = 0, /, to: int | None = None, *, generator: 
 
 def bernoulli(input: Tensor, p: Operand | None = None, *, generator: Generator | None = None) -> Tensor:
     """Ones with the probabilities in `input`, or with probability `p`, and zeros elsewhere."""
+    need_tensor("bernoulli", input)
     if p is None:
         need_float("bernoulli", input)
         p = input
@@ -337,7 +267,7 @@ def multinomial(
     need_float("multinomial", input)
     if len(input._shape) not in (1, 2):
         raise RuntimeError(f"multinomial: the weights must have 1 or 2 dimensions, not shape {input._shape}")
-    count = input._shape[-1]
+    count, num_samples = input._shape[-1], integer("multinomial", "num_samples", num_samples)
     if num_samples < 1 or not count or (num_samples > count and not replacement):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} samples from {count} weights")
     weights = wide(input.detach())

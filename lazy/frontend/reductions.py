@@ -1,15 +1,15 @@
-"""Ops that reduce dimensions, and softmax. Narrow dtypes are reduced in 32 bits."""
+"""Ops that reduce dimensions: sums, products and extremes. Narrow dtypes are reduced in 32 bits."""
 
 from __future__ import annotations
 
-import builtins
 import math
 from typing import NamedTuple, overload
 
 from lazygrad.frontend.arguments import Dims, axes_of, axis_of, dtype_of, need_float, numpy_keywords
 from lazygrad.frontend.arithmetic import maximum, minimum
+from lazygrad.frontend.limits import need_countable
 from lazygrad.frontend.logic import where
-from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
+from lazygrad.frontend.promotion import ONE, ZERO, Fixed, cast, node_as, precise, wide
 from lazygrad.frontend.tensor import Tensor, record, tracked, unchanged, wrap
 from lazygrad.frontend.views import Expand, Reshape, positions
 from lazygrad.graph import build
@@ -18,10 +18,7 @@ from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op, ReduceKind
 from lazygrad.ops.shapes import Shape
 
-__all__ = [
-    "all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "log_softmax", "logsumexp", "max", "mean", "min",
-    "norm", "prod", "softmax", "std", "std_mean", "sum", "var", "var_mean",
-]  # fmt: skip
+__all__ = ["all", "amax", "amin", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "sum"]
 
 Axes = tuple[int, ...]
 
@@ -33,7 +30,7 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _without(shape: Shape, axes: Axes) -> Shape:
+def without_axes(shape: Shape, axes: Axes) -> Shape:
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
@@ -41,19 +38,19 @@ def reduced(kind: ReduceKind, input: Tensor, axes: Axes, keepdim: bool = True, d
     """The primitive, with no history. The result stays in 32 bits unless `dtype` is given."""
     node = build.reduce(kind, node_as(input, dtypes.widened(input._dtype)), axes)
     node = build.cast(node, dtype or node.dtype)
-    return wrap(node if keepdim else build.reshape(node, _without(input._shape, axes)), input._cell.device)
+    return wrap(node if keepdim else build.reshape(node, without_axes(input._shape, axes)), input._cell.device)
 
 
-def _kept(result: Tensor, shape: Shape, axes: Axes) -> Tensor:
+def with_axes(result: Tensor, shape: Shape, axes: Axes) -> Tensor:
     """The result of a reduction, or its gradient, ready to broadcast against the operand."""
     return result._viewed(Reshape(shapes.reduced(shape, axes)))
 
 
 def _spread(gradient: Tensor, shape: Shape, axes: Axes) -> Tensor:
-    return _kept(gradient, shape, axes)._viewed(Expand(shape))
+    return with_axes(gradient, shape, axes)._viewed(Expand(shape))
 
 
-def _count(shape: Shape, axes: Axes) -> int:
+def count_along(shape: Shape, axes: Axes) -> int:
     return math.prod([shape[axis] for axis in axes])
 
 
@@ -68,7 +65,7 @@ def total(input: Tensor, axes: Axes, keepdim: bool = True) -> Tensor:
 
 
 def average(input: Tensor, axes: Axes, keepdim: bool = True) -> Tensor:
-    return total(input, axes, keepdim) / Fixed(_count(input._shape, axes))
+    return total(input, axes, keepdim) / Fixed(count_along(input._shape, axes))
 
 
 @numpy_keywords
@@ -103,16 +100,16 @@ def _prod_gradient(gradient: Tensor, x: Tensor, axes: Axes) -> Tensor:
         return where(first, ONE, values.roll(1, axis)).cumprod(axis)
 
     others = before(line) * before(line.flip(axis)).flip(axis)
-    return _kept(gradient, x._shape, axes) * others.reshape(x._shape)
+    return with_axes(gradient, x._shape, axes) * others.reshape(x._shape)
 
 
 def _need_elements(name: str, input: Tensor, dim: Dims, axes: Axes) -> None:
-    if not _count(input._shape, axes):
+    if not count_along(input._shape, axes):
         error = IndexError if dim is not None or name.startswith("arg") else RuntimeError
         raise error(f"{name}: cannot choose among no elements, in shape {input._shape}")
 
 
-def _extreme(kind: ReduceKind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+def extreme(kind: ReduceKind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     axes = axes_of(kind, dim, len(input._shape))
     _need_elements(kind, input, dim, axes)
     if tracked(input):
@@ -123,20 +120,20 @@ def _extreme(kind: ReduceKind, input: Tensor, dim: Dims, keepdim: bool) -> Tenso
 
 
 def _extreme_gradient(gradient: Tensor, x: Tensor, result: Tensor, axes: Axes) -> Tensor:
-    chosen = (x == _kept(result, x._shape, axes)) | x.isnan()
-    return where(chosen, _kept(wide(gradient), x._shape, axes) / reduced("sum", chosen, axes), ZERO)
+    chosen = (x == with_axes(result, x._shape, axes)) | x.isnan()
+    return where(chosen, with_axes(wide(gradient), x._shape, axes) / reduced("sum", chosen, axes), ZERO)
 
 
 @numpy_keywords
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest element over `dim`, or of all. Ties share the gradient."""
-    return _extreme("max", input, dim, keepdim)
+    return extreme("max", input, dim, keepdim)
 
 
 @numpy_keywords
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest element over `dim`, or of all. Ties share the gradient."""
-    return _extreme("min", input, dim, keepdim)
+    return extreme("min", input, dim, keepdim)
 
 
 def _position(kind: ReduceKind, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -144,6 +141,7 @@ def _position(kind: ReduceKind, input: Tensor, dim: int | None, keepdim: bool) -
         raise RuntimeError(f"{kind}: not defined on bool tensors: cast them with int()")
     axes = axes_of(kind, None if dim is None else axis_of(kind, dim, len(input._shape)), len(input._shape))
     _need_elements(kind, input, dim, axes)
+    need_countable(kind, count_along(input._shape, axes))
     return reduced(kind, input, axes, keepdim, dtypes.int64)
 
 
@@ -170,7 +168,19 @@ def _chosen_gradient(gradient: Tensor, indices: Tensor, shape: Shape, axes: Axes
     if not axes:
         return gradient
     places = wrap(positions(shape, axes[0]), gradient._cell.device)
-    return where(places == _kept(indices, shape, axes), _kept(gradient, shape, axes), ZERO)
+    return where(places == with_axes(indices, shape, axes), with_axes(gradient, shape, axes), ZERO)
+
+
+def _max_or_min(
+    kind: ReduceKind, input: Tensor, dim: int | Tensor | None, keepdim: bool, other: Tensor | None
+) -> Tensor | ValuesAndIndices:
+    if isinstance(dim, Tensor):
+        dim, other = None, dim
+    if dim is None and keepdim:
+        raise TypeError(f"{kind}: keepdim needs a dim that is a Python integer")
+    if other is not None:
+        return maximum(input, other) if kind == "max" else minimum(input, other)
+    return extreme(kind, input, None, False) if dim is None else _chosen(kind, input, dim, keepdim)
 
 
 @overload
@@ -182,10 +192,7 @@ def max(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
 ) -> Tensor | ValuesAndIndices:
     """The largest element. With `dim`, the values and indices along it. With a second tensor, `maximum`."""
-    other = dim if isinstance(dim, Tensor) else other
-    if other is not None:
-        return maximum(input, other)
-    return amax(input) if dim is None else _chosen("max", input, dim, keepdim)  # type: ignore[arg-type]
+    return _max_or_min("max", input, dim, keepdim, other)
 
 
 @overload
@@ -197,10 +204,7 @@ def min(
     input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, other: Tensor | None = None
 ) -> Tensor | ValuesAndIndices:
     """The smallest element. With `dim`, the values and indices along it. With a second tensor, `minimum`."""
-    other = dim if isinstance(dim, Tensor) else other
-    if other is not None:
-        return minimum(input, other)
-    return amin(input) if dim is None else _chosen("min", input, dim, keepdim)  # type: ignore[arg-type]
+    return _max_or_min("min", input, dim, keepdim, other)
 
 
 def _truth_axes(name: str, input: Tensor, dim: Dims) -> Axes:
@@ -230,152 +234,3 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """The number of nonzero elements over `dim`, or in all."""
     return sum(cast(input, dtypes.bool_), dim)
-
-
-def _moments(
-    name: str, input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
-) -> tuple[Tensor, Tensor]:
-    """The variance and the mean, in 32 bits."""
-    need_float(name, input)
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
-    if correction is None:
-        correction = 1 if unbiased is None else int(unbiased)
-    x, axes = wide(input), axes_of(name, dim, len(input._shape))
-    centre = average(x, axes, keepdim)
-    squares = total((x - _kept(centre, x._shape, axes)) ** 2, axes, keepdim)
-    return squares / Fixed(builtins.max(_count(x._shape, axes) - correction, 0)), centre
-
-
-def _root(x: Tensor, power: float = 2) -> Tensor:
-    """A root whose gradient at 0 is 0, as that of a norm is."""
-    result = x.detach() ** (1 / power)
-
-    def rule(gradient: Tensor, y: Tensor) -> Tensor:
-        return where(y == ZERO, ZERO, gradient / (where(y == ZERO, ONE, y) ** (power - 1) * Fixed(power)))
-
-    return record(result, (x, rule, result))
-
-
-@numpy_keywords
-def var(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    """The variance over `dim`, or over everything. It divides by the count less `correction`, which defaults to 1."""
-    return cast(_moments("var", input, dim, unbiased, keepdim, correction)[0], input._dtype)
-
-
-@numpy_keywords
-def std(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> Tensor:
-    """The square root of `var`."""
-    return cast(_root(_moments("std", input, dim, unbiased, keepdim, correction)[0]), input._dtype)
-
-
-@numpy_keywords
-def var_mean(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`var` and `mean`."""
-    variance, centre = _moments("var_mean", input, dim, unbiased, keepdim, correction)
-    return cast(variance, input._dtype), cast(centre, input._dtype)
-
-
-@numpy_keywords
-def std_mean(
-    input: Tensor,
-    dim: Dims = None,
-    unbiased: bool | None = None,
-    keepdim: bool = False,
-    *,
-    correction: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """`std` and `mean`."""
-    variance, centre = _moments("std_mean", input, dim, unbiased, keepdim, correction)
-    return cast(_root(variance), input._dtype), cast(centre, input._dtype)
-
-
-@numpy_keywords
-def norm(
-    input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
-) -> Tensor:
-    """The vector `p`-norm over `dim`, or over everything. "fro" is the 2-norm."""
-    input = cast(input, dtype_of("norm", dtype, precise(input)._dtype))
-    need_float("norm", input)
-    if p is None or p == "fro":
-        p = 2
-    if isinstance(p, str):
-        raise RuntimeError(f"norm: p must be a number or 'fro', not {p!r}")
-    x, axes = wide(input), axes_of("norm", dim, len(input._shape))
-    if math.isinf(p):
-        result = _extreme("max" if p > 0 else "min", x.abs(), dim, keepdim)
-    elif p in (0, 1):
-        result = total(x.abs() if p else x.sign().abs(), axes, keepdim)
-    elif p == 2:
-        result = _root(total(x**2, axes, keepdim))
-    else:
-        powers = where(x == ZERO, ZERO, where(x == ZERO, ONE, x.abs()) ** p) if 0 < p < 1 else x.abs() ** p
-        result = _root(total(powers, axes, keepdim), p)
-    return cast(result, input._dtype)
-
-
-@numpy_keywords
-def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    """`log(sum(exp(input)))` over `dim`, without overflow."""
-    x, axes = wide_float(input.detach()), axes_of("logsumexp", dim, len(input._shape))
-    peak = reduced("max", x, axes)
-    peak = where(peak.isinf(), ZERO, peak)
-    kept = reduced("sum", (x - peak).exp(), axes).log() + peak
-    result = cast(kept if keepdim else kept.reshape(_without(x._shape, axes)).clone(), floating(input._dtype))
-    return record(result, (input, _logsumexp_gradient, input, result, axes))
-
-
-def _logsumexp_gradient(gradient: Tensor, x: Tensor, result: Tensor, axes: Axes) -> Tensor:
-    return _kept(gradient, x._shape, axes) * (wide(x) - _kept(result, x._shape, axes)).exp()
-
-
-def _shifted(name: str, input: Tensor, dim: int, dtype: DType | None) -> tuple[Tensor, Tensor, Axes]:
-    """The input in `dtype`, its values less their largest along `dim`, and that axis."""
-    input = cast(input, dtype_of(name, dtype, precise(input)._dtype))
-    if not input._dtype.is_floating_point:
-        raise NotImplementedError(f"{name}: needs a floating point tensor, not {input._dtype.name}")
-    x, axes = wide(input.detach()), axes_of(name, axis_of(name, dim, len(input._shape)), len(input._shape))
-    return input, x - reduced("max", x, axes), axes
-
-
-@numpy_keywords
-def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """`exp(input)`, scaled to sum to 1 along `dim`."""
-    input, shifted, axes = _shifted("softmax", input, dim, dtype)
-    powers = shifted.exp()
-    result = cast(powers / reduced("sum", powers, axes), input._dtype)
-    return record(result, (input, softmax_gradient, result, axes))
-
-
-def softmax_gradient(gradient: Tensor, result: Tensor, axes: Axes) -> Tensor:
-    g, y = wide(gradient), wide(result)
-    return y * (g - total(g * y, axes))
-
-
-@numpy_keywords
-def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    """The logarithm of `softmax`, without underflow."""
-    input, shifted, axes = _shifted("log_softmax", input, dim, dtype)
-    result = cast(shifted - reduced("sum", shifted.exp(), axes).log(), input._dtype)
-    return record(result, (input, lambda g, y: wide(g) - wide(y).exp() * total(wide(g), axes), result))

@@ -7,11 +7,23 @@ from math import prod
 from operator import index
 from typing import Any
 
-from lazygrad.frontend.arguments import Dims, Sizes, axes_of, axis_of, integers, need_tensor, numpy_keywords
+from lazygrad.frontend.arguments import (
+    Dims,
+    Sizes,
+    axes_of,
+    axis_of,
+    integer,
+    integers,
+    need_tensor,
+    need_tensors,
+    numpy_keywords,
+)
 from lazygrad.frontend.bounds import checked_start
 from lazygrad.frontend.engine import sum_to
+from lazygrad.frontend.limits import need_countable, need_possible
+from lazygrad.frontend.size import Size
 from lazygrad.frontend.tape import Gradients, Part
-from lazygrad.frontend.tensor import Size, Tensor, record_joint, tracked, wrap
+from lazygrad.frontend.tensor import Tensor, record_joint, tracked, wrap
 from lazygrad.frontend.views import Expand, Permute, Reshape, Slice, Strides, Unfold, row_major, strides_through
 from lazygrad.graph import build
 from lazygrad.ops import shapes
@@ -55,6 +67,8 @@ def contiguous(self: Tensor, *, memory_format: object = None) -> Tensor:
 def _inferred(name: str, shape: Shape, target: Shape) -> Shape:
     """`target` with its -1 filled in."""
     count, known = prod(shape), abs(prod(target))
+    if not count:  # then any other size would do
+        need_possible(name, tuple(map(abs, target)))
     if target and min(target) < 0:
         if min(target) < -1 or target.count(-1) > 1:
             raise RuntimeError(f"{name}: {target} is no shape: only one size may be negative, and it must be -1")
@@ -109,6 +123,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """A view with dimension `dim` split into `sizes`."""
+    need_tensor("unflatten", input)
     shape, axis = input._shape, axis_of("unflatten", dim, len(input._shape))
     parts = _inferred("unflatten", shape[axis : axis + 1], integers("unflatten", [sizes]))
     return input._viewed(Reshape((*shape[:axis], *parts, *shape[axis + 1 :])))
@@ -152,6 +167,7 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 
 def t(input: Tensor) -> Tensor:
     """The transpose of a tensor with at most two dimensions."""
+    need_tensor("t", input)
     if len(input._shape) > 2:
         raise RuntimeError(f"t: needs at most 2 dimensions, not shape {input._shape}: use transpose")
     return transpose(input, 0, -1)
@@ -159,8 +175,9 @@ def t(input: Tensor) -> Tensor:
 
 def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
     """A view with the dimensions `source` moved to `destination`, and the others in their order."""
+    need_tensor("movedim", input)
     rank = len(input._shape)
-    sources, places = axes_of("movedim", source, rank), axes_of("movedim", destination, rank)
+    sources, places = (() if dims in ((), []) else axes_of("movedim", dims, rank) for dims in (source, destination))
     if len(sources) != len(places):
         raise RuntimeError(f"movedim: {source} and {destination} differ in length")
     order = [axis for axis in range(rank) if axis not in sources]
@@ -176,6 +193,7 @@ def expand(self: Tensor, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
     shape = tuple([self._shape[i - added] if n == -1 and i >= added >= 0 else n for i, n in enumerate(target)])
     if shape and min(shape) < 0:
         raise RuntimeError(f"expand: cannot expand {self._shape} to {target}: a new size is negative")
+    need_possible("expand", shape)
     return self._viewed(Expand(shapes.expanded(self._shape, shape)))
 
 
@@ -187,6 +205,7 @@ def expand_as(self: Tensor, other: Tensor) -> Tensor:
 
 def broadcast_to(input: Tensor, size: Sizes) -> Tensor:
     """The same as `expand`."""
+    need_tensor("broadcast_to", input)
     return expand(input, size)
 
 
@@ -195,11 +214,14 @@ def broadcast_shapes(*sizes: Sizes) -> Size:
     result: Shape = ()
     for each in sizes:
         result = shapes.broadcast("broadcast", result, integers("broadcast_shapes", [each]))
+    if min(result, default=0) < 0:
+        raise RuntimeError(f"broadcast_shapes: {result} has a negative size")
     return Size(result)
 
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Views of these, all of one shape."""
+    need_tensors("broadcast_tensors", *tensors)
     shape = broadcast_shapes(*[tensor._shape for tensor in tensors])
     return tuple([expand(tensor, shape) for tensor in tensors])
 
@@ -208,7 +230,7 @@ def sum_to_size(self: Tensor, *sizes: Sizes) -> Tensor:
     """The sum that undoes a broadcast from `sizes`."""
     shape = integers("sum_to_size", sizes)
     shapes.expanded(shape, self._shape)
-    return sum_to(self, shape)
+    return sum_to(self if self._dtype.is_floating_point or shape == self._shape else self.long(), shape)
 
 
 def _cut_axis(name: str, input: Tensor, dim: int, error: type[Exception] = RuntimeError) -> int:
@@ -293,8 +315,10 @@ def split_method(self: Tensor, split_size: Sizes, dim: int = 0) -> tuple[Tensor,
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views along `dim`, of one length with a shorter last one."""
     size = input._shape[_cut_axis("chunk", input, dim)]
+    chunks = integer("chunk", "the number of chunks", chunks)
     if chunks <= 0:
         raise RuntimeError(f"chunk: the number of chunks must be positive, not {chunks}")
+    need_countable("chunk", min(chunks, size or chunks))
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
@@ -308,7 +332,7 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 def windows(input: Tensor, axis: int, size: int, step: int = 1, dilation: int = 1) -> Tensor:
     """`unfold` with a gap of `dilation` between the elements of a window."""
-    window = Window(axis, size, step, dilation)
+    window = Window(axis, size, step if step < 2**31 else input._shape[axis], dilation)
     return input._viewed(Unfold(shapes.windowed(input._shape, window), window))
 
 
@@ -322,7 +346,8 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view of a diagonal of two dimensions, as a new last one. A positive `offset` lies above the main diagonal."""
-    rank = len(input._shape)
+    need_tensor("diagonal", input)
+    rank, offset = len(input._shape), integer("diagonal", "offset", offset)
     if axis_of("diagonal", dim1, rank) == axis_of("diagonal", dim2, rank):
         raise RuntimeError(f"diagonal: the dimensions {dim1} and {dim2} are the same")
     matrices = movedim(input, (dim1, dim2), (-2, -1))

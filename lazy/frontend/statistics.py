@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygrad.frontend.arguments import axis_of, need_float, need_tensor, numpy_keywords, same_device
+from lazygrad.frontend.arguments import axis_of, need_float, need_tensor, numpy_keywords, present, same_device
 from lazygrad.frontend.creation import tensor
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.reductions import ValuesAndIndices
@@ -21,6 +21,8 @@ __all__ = ["bincount", "bucketize", "median", "quantile", "searchsorted", "uniqu
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle value, or the lower of the two. With `dim`, the values and their indices. Any NaN gives NaN."""
     if dim is None:
+        if keepdim:
+            raise TypeError("median: keepdim needs a dim")
         if not input.numel():
             return input.new_full((), math.nan if input.is_floating_point() else 0)
         value = median(input.detach().flatten(), 0).values.clone()
@@ -52,7 +54,8 @@ def quantile(input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: 
     ordered = (input.flatten() if dim is None or not input.ndim else input.movedim(dim, 0)).sort(0).values
     ranks = shares.flatten().float() * (len(ordered) - 1)
     weights = ranks.frac().view(-1, *[1] * (ordered.ndim - 1)).to(input._dtype)
-    result = ordered[ranks.long()].lerp(ordered[ranks.ceil().long()], weights)
+    below, above = (ordered.index_select(0, whole.long()) for whole in (ranks.floor(), ranks.ceil()))
+    result = below.lerp(above, weights)
     result = result.masked_fill(ordered[-1].isnan(), math.nan)
     if keepdim:
         axes = range(input.ndim) if dim is None else [axis_of("quantile", dim, input.ndim)]
@@ -96,7 +99,7 @@ def bucketize(input: Tensor | float, boundaries: Tensor, *, out_int32: bool = Fa
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     """How often each integer from 0 up occurs, or the sum of its weights. It reads the values for the result's size."""
-    same_device("bincount", input, weights)
+    same_device("bincount", input, *present(weights))
     if input.ndim != 1 or input._dtype.kind != "int" or minlength < 0 or (len(input) and input.min().item() < 0):
         raise RuntimeError("bincount: needs a vector of integers from 0 up, and a minlength from 0 up")
     if weights is None:

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,15 @@ class _Mode(threading.local):
 
 
 mode = _Mode()
+
+
+@contextmanager
+def recording(enabled: bool) -> Iterator[None]:
+    outer, mode.enabled = mode.enabled, enabled
+    try:
+        yield
+    finally:
+        mode.enabled = outer
 
 
 class Step:
@@ -115,6 +125,18 @@ class Part(Step):
     def __init__(self, result: Tensor, whole: Step, position: int) -> None:
         super().__init__(result, (whole,))
         self.position = position
+
+
+class RemovableHandle:
+    """What `register_hook` returns."""
+
+    def __init__(self, hooks: dict[object, Hook]) -> None:
+        self._hooks = hooks
+        self._key = object()
+
+    def remove(self) -> None:
+        """Stop calling the hook."""
+        self._hooks.pop(self._key, None)
 
 
 def freed_error() -> RuntimeError:

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import TYPE_CHECKING, Any, Self
 
-from lazygrad.frontend.tape import Gradients, Hook, Joint, Leaf, Rules, Step, mode
-from lazygrad.frontend.views import View
+from lazygrad.frontend.limits import MAX_RANK, need_possible
+from lazygrad.frontend.size import Size
+from lazygrad.frontend.tape import Gradients, Hook, Joint, Leaf, RemovableHandle, Rules, Step, mode, recording
+from lazygrad.frontend.views import LONG_CHAIN, View
 from lazygrad.graph.node import Node
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.shapes import Shape
@@ -26,44 +28,12 @@ else:
 _new = object.__new__
 
 
-class Size(tuple[int, ...]):
-    """The shape of a tensor."""
-
-    __slots__ = ()
-
-    def numel(self) -> int:
-        """The number of elements."""
-        return prod(self)
-
-    if not TYPE_CHECKING:
-
-        def __getitem__(self, index):
-            item = tuple.__getitem__(self, index)
-            return Size(item) if type(item) is tuple else item
-
-        def __add__(self, other):
-            return Size(tuple.__add__(self, other)) if isinstance(other, tuple) else NotImplemented
-
-    def __repr__(self) -> str:
-        return f"lazygrad.Size({list(self)})"
-
-
-class RemovableHandle:
-    """What `register_hook` returns."""
-
-    def __init__(self, hooks: dict[object, Hook]) -> None:
-        self._hooks = hooks
-        self._key = object()
-
-    def remove(self) -> None:
-        """Stop calling the hook."""
-        self._hooks.pop(self._key, None)
-
-
 class Tensor(Methods):
     """An array on a device, computed when its value is needed. `Tensor(data)` is `tensor(data)`."""
 
-    __slots__ = ("__dict__", "__weakref__", "_base", "_cell", "_dtype", "_grad", "_seen", "_shape", "_step", "_views")
+    __slots__ = (
+        "__dict__", "__weakref__", "_base", "_cell", "_dtype", "_grad", "_leaf", "_seen", "_shape", "_step", "_views",
+    )  # fmt: skip
     __array_priority__ = 1000  # so that numpy leaves `array * tensor` to us
 
     _cell: Cell
@@ -74,6 +44,7 @@ class Tensor(Methods):
     _step: Step | None  # read it through `_history`
     _base: Tensor | None  # for a view, the tensor whose history a write through it changes
     _seen: Step | None  # the base's step when `_step` was made
+    _leaf: Leaf  # unset until it first requires a gradient
 
     def __init__(
         self,
@@ -120,14 +91,18 @@ class Tensor(Methods):
 
     def _aliased(self, view: View) -> Tensor:
         """A view, for the caller to give a history."""
+        if len(view.shape) > MAX_RANK:
+            need_possible("view", view.shape)
+        base, views = self._root(), self._views
+        if len(views) > LONG_CHAIN and len(views) > len(base._views) and (both := views[-1].then(view)):
+            views, view = views[:-1], both
         result = _new(Tensor)
         result._cell = self._cell
-        result._views = (*self._views, view)
+        result._views = (*views, view)
         result._shape = view.shape
         result._dtype = self._dtype
         result._grad = result._step = None
-        base = result._base = self._root()
-        result._seen = base._step
+        result._base, result._seen = base, base._step
         return result
 
     def _viewed(self, view: View) -> Tensor:
@@ -152,19 +127,27 @@ class Tensor(Methods):
         if self._base is not None:
             base = self._root()
             if base is not self and base._step is not self._seen:
-                enabled, mode.enabled = mode.enabled, True
-                again = base
-                for view in self._views[len(base._views) :]:
-                    again = again._viewed(view)
-                mode.enabled = enabled
+                if base._step is not None:  # a base that was only detached leaves its views their history
+                    with recording(True):
+                        again = base
+                        for view in self._views[len(base._views) :]:
+                            again = again._viewed(view)
+                    self._continue_from(again._step)
                 self._seen = base._step
-                self._continue_from(again._step)
         return self._step
 
     def _continue_from(self, step: Step | None) -> None:
         if step is not None and self._step is not None:
             step.keeper, self._step.keeper = self._step.keeper, None
         self._step = step
+
+    def _become_leaf(self) -> None:
+        """It takes up the step that it had before, so that its hooks and earlier graphs outlast a freeze."""
+        earlier = getattr(self, "_leaf", None)
+        if earlier is None or (earlier.shape, earlier.dtype) != (self._shape, self._dtype):
+            self._leaf = Leaf(self)
+            self._leaf.hooks = None if earlier is None else earlier.hooks
+        self._step = self._leaf
 
     @property
     def shape(self) -> Size:
@@ -227,6 +210,8 @@ class Tensor(Methods):
 
     def detach_(self) -> Self:
         """Drop the history."""
+        if self.is_leaf:
+            self.requires_grad = False
         self._step = self._base = self._seen = None
         return self
 
@@ -249,9 +234,8 @@ class Tensor(Methods):
         Cell.rebinds += 1
         self._share(other)
         self._base = self._seen = None
-        if type(step) is Leaf and (step.shape, step.dtype) != (self._shape, self._dtype):
-            self._step = Leaf(self)
-            self._step.hooks = step.hooks
+        if type(step) is Leaf:
+            self._become_leaf()
 
     @property
     def requires_grad(self) -> bool:
@@ -268,8 +252,9 @@ class Tensor(Methods):
             raise RuntimeError(f"only floating point tensors can require gradients, not {self._dtype.name}")
         if self._cell.recorded:
             Cell.rebinds += 1  # what `jit` recorded computes other gradients
-        self._step = Leaf(self) if value else None
-        self._base = self._seen = None
+        self._step = self._base = self._seen = None
+        if value:
+            self._become_leaf()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set `requires_grad`."""
@@ -318,6 +303,8 @@ class Tensor(Methods):
     def register_hook(self, hook: Hook) -> RemovableHandle:
         """Call `hook` with each gradient of this tensor. A tensor that it returns replaces the gradient."""
         step = self._recorded("register_hook")
+        if not callable(hook):
+            raise TypeError(f"register_hook: expected a function, not {type(hook).__name__}")
         if step.hooks is None:
             step.hooks = {}
         handle = RemovableHandle(step.hooks)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from lazygrad.frontend.arguments import need_tensor
+from lazygrad.frontend.arguments import integer, need_tensor
 from lazygrad.frontend.arithmetic import atan2, no_gradient, true_divide
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import HALF, ONE, TWO, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
@@ -66,11 +66,13 @@ def sign(input: Tensor) -> Tensor:
 
 def square(input: Tensor) -> Tensor:
     """`input ** 2`."""
+    need_tensor("square", input)
     return input.pow(2)
 
 
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / input`."""
+    need_tensor("reciprocal", input)
     input = precise(input)
     result = true_divide(ONE, input.detach())
     return record(result, (input, lambda g, y: -g * (y * y), result))
@@ -187,16 +189,25 @@ def atan(input: Tensor) -> Tensor:
     return _narrowed(atan2(x, x.new_ones(())), input)
 
 
+def _huge_half_exp(x: Tensor, otherwise: Tensor) -> Tensor:
+    """`exp(|x|) / 2` where that fits and `exp(|x|)` may not."""
+    root = exp(abs(x) * HALF)
+    return where(abs(x) > Fixed(80), root * HALF * root, otherwise)
+
+
 def sinh(input: Tensor) -> Tensor:
     """The hyperbolic sine."""
     x = _working("sinh", input).detach()
-    return record(_narrowed((expm1(x) - expm1(-x)) * HALF, input), (input, lambda g, x: g * cosh(x), input))
+    size = _huge_half_exp(x, (expm1(abs(x)) - expm1(-abs(x))) * HALF)
+    result = where(x == ZERO, x, where(x < ZERO, -size, size))
+    return record(_narrowed(result, input), (input, lambda g, x: g * cosh(x), input))
 
 
 def cosh(input: Tensor) -> Tensor:
     """The hyperbolic cosine."""
     x = _working("cosh", input).detach()
-    return record(_narrowed((exp(x) + exp(-x)) * HALF, input), (input, lambda g, x: g * sinh(x), input))
+    result = _huge_half_exp(x, (exp(x) + exp(-x)) * HALF)
+    return record(_narrowed(result, input), (input, lambda g, x: g * sinh(x), input))
 
 
 def tanh(input: Tensor) -> Tensor:
@@ -214,10 +225,18 @@ def _erf_slope(x: Tensor) -> Tensor:
     return exp(-(x * x)) * Fixed(2 / math.sqrt(math.pi))
 
 
+def _erfc_root(value: Tensor, y: Tensor) -> Tensor:
+    """One Newton step towards `log(erfc(y)) == log(value)`, for y from 2 up."""
+    fraction = y  # erfc(y) is exp(-y * y) / sqrt(pi) over this continued fraction
+    for term in range(12, 0, -1):
+        fraction = y + Fixed(term / 2) / fraction
+    return y - (y * y + log(value * fraction * Fixed(math.sqrt(math.pi)))) / (fraction * TWO)
+
+
 def erfinv(input: Tensor) -> Tensor:
-    """The inverse of the error function. Its relative error grows to 1e-3 within 1e-4 of -1 and 1."""
+    """The inverse of the error function."""
     x = _working("erfinv", input).detach()
-    # Winitzki's approximation, good to 2e-3, then Newton's method where erf still has the precision to help.
+    # Winitzki's approximation, good to 2e-3, then Newton's method: on erf, or near -1 and 1 on its complement.
     shape = 0.147
     tail = -(log1p(-x) + log1p(x)) / Fixed(shape)
     middle = Fixed(2 / (math.pi * shape)) - tail * Fixed(shape / 2)
@@ -227,7 +246,8 @@ def erfinv(input: Tensor) -> Tensor:
     y = rough
     for _ in range(2):
         y = y - (erf(y) - x) / _erf_slope(y)
-    result = _narrowed(where(abs(x) < Fixed(0.99999), y, rough), input)
+    y = where(abs(x) < Fixed(0.995), y, sign(x) * _erfc_root(ONE - abs(x), abs(rough)))
+    result = _narrowed(where(abs(x) == ONE, rough, y), input)
     return record(result, (input, lambda g, y: g / _erf_slope(wide(y)), result))
 
 
@@ -267,19 +287,22 @@ def ceil(input: Tensor) -> Tensor:
 
 def trunc(input: Tensor) -> Tensor:
     """The nearest whole number towards zero."""
+    need_tensor("trunc", input)
     return where(input < ZERO, ceil(input), floor(input))
 
 
 def frac(input: Tensor) -> Tensor:
     """What `trunc` leaves."""
+    need_tensor("frac", input)
     return input - trunc(input.detach())
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with that many decimals. Halves go to the even neighbour."""
-    if not decimals:
+    need_tensor("round", input)
+    if not integer("round", "decimals", decimals):
         return _rounded("round", Op.ROUND, input)
     if not input._dtype.is_floating_point:
         raise NotImplementedError(f"round: decimals needs a floating point tensor, not {input._dtype.name}")
-    x, scale = wide(input), 10.0 ** math.fabs(decimals)
+    x, scale = wide(input), 10.0 ** min(math.fabs(decimals), 300)
     return cast(round(x * scale) / scale if decimals > 0 else round(x / scale) * scale, input._dtype)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
+from lazygrad.frontend.limits import need_countable
 from lazygrad.graph import build
 from lazygrad.graph.build import Span
 from lazygrad.graph.node import Node
@@ -22,6 +23,8 @@ from lazygrad.runtime.cell import Cell
 
 Strides = tuple[int, ...]
 
+LONG_CHAIN = 8  # beyond this many views, neighbours are merged, so that `x = x[n:]` in a loop stays cheap
+
 
 def zeros(shape: Shape, dtype: DType) -> Node:
     return build.expand(build.const(0, dtype), shape)
@@ -29,6 +32,7 @@ def zeros(shape: Shape, dtype: DType) -> Node:
 
 def positions(shape: Shape, axis: int) -> Node:
     """0, 1, 2, ... along `axis`, ready to broadcast against `shape`."""
+    need_countable("positions", shape[axis])
     return build.reshape(build.iota(shape[axis]), (shape[axis],) + (1,) * (len(shape) - axis - 1))
 
 
@@ -58,6 +62,10 @@ class View(ABC):
     def adjoint(self, gradient: Node, shape: Shape) -> Node:
         return self.put(zeros(shape, gradient.dtype), gradient)
 
+    def then(self, after: View) -> View | None:
+        """One view that does the work of this one and of `after`, if there is one."""
+        return None
+
 
 @dataclass(slots=True, unsafe_hash=True)
 class Reshape(View):
@@ -71,6 +79,9 @@ class Reshape(View):
 
     def adjoint(self, gradient: Node, shape: Shape) -> Node:
         return build.reshape(gradient, shape)
+
+    def then(self, after: View) -> View | None:
+        return after if isinstance(after, Reshape) else None
 
     def strides(self, shape: Shape, strides: Strides) -> Strides | None:
         if 0 in shape:
@@ -104,6 +115,11 @@ class Permute(View):
 
     def adjoint(self, gradient: Node, shape: Shape) -> Node:
         return build.permute(gradient, tuple(map(self.order.index, range(len(shape)))))
+
+    def then(self, after: View) -> View | None:
+        if not isinstance(after, Permute):
+            return None
+        return Permute(after.shape, tuple([self.order[axis] for axis in after.order]))
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         return tuple([strides[axis] for axis in self.order])
@@ -149,6 +165,17 @@ class Slice(View):
 
     def put(self, x: Node, value: Node) -> Node:
         return build.update(x, value, self._spans())
+
+    def then(self, after: View) -> View | None:
+        if not isinstance(after, Slice) or 0 in after.shape:
+            return None
+        cuts: dict[int, tuple[int, int]] = {}
+        for axis, start, step in self.cuts + after.cuts:
+            if isinstance(start, Cell):
+                return None
+            offset, stride = cuts.get(axis, (0, 1))
+            cuts[axis] = offset + start * stride, step * stride
+        return Slice(after.shape, tuple([(axis, *cuts[axis]) for axis in sorted(cuts)]))
 
     def strides(self, shape: Shape, strides: Strides) -> Strides:
         steps = {axis: step for axis, _, step in self.cuts}

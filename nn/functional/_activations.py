@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks, sigmoid, tanh
-from lazygrad.hooks import gelu, wide
+from lazygrad.hooks import gelu, need_tensors, wide
 
 __all__ = [
     "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax", "logsigmoid", "mish",
@@ -21,16 +21,18 @@ def finished(input: Tensor, result: Tensor, inplace: bool = False) -> Tensor:
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(input, 0)`."""
-    return input.relu_() if inplace else lg.relu(input)
+    return Tensor.relu_(input) if inplace else lg.relu(input)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
+    need_tensors("leaky_relu", input)
     return finished(input, lg.where(input > 0, input, input * negative_slope), inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """`input`, kept between two values. The gradient is 0 at both."""
+    need_tensors("hardtanh", input)
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}")
     return finished(input, input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val), inplace)
@@ -43,17 +45,20 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """`relu6(input + 3) / 6`."""
+    need_tensors("hardsigmoid", input)
     return finished(input, relu6(wide(input) + 3) / 6, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * hardsigmoid(input)`."""
+    need_tensors("hardswish", input)
     x = wide(input)
     return finished(input, x * hardsigmoid(x), inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input) - 1)` elsewhere."""
+    need_tensors("elu", input)
     x = wide(input)
     return finished(input, lg.where(x > 0, x, x.clamp_max(0).expm1() * alpha), inplace)
 
@@ -65,6 +70,7 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """`log(1 + exp(beta * input)) / beta`, and `input` itself where `beta * input` passes `threshold`."""
+    need_tensors("softplus", input)
     x = wide(input)
     scaled = x * beta
     return finished(input, lg.where(scaled > threshold, x, -logsigmoid(-scaled) / beta))
@@ -72,6 +78,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 def logsigmoid(input: Tensor) -> Tensor:
     """`log(sigmoid(input))`, without overflow."""
+    need_tensors("logsigmoid", input)
     x = wide(input)
     negative = x < 0  # one test for both terms keeps every derivative right at 0
     return finished(input, lg.where(negative, x, 0) - lg.where(negative, x, -x).exp().log1p())
@@ -79,12 +86,14 @@ def logsigmoid(input: Tensor) -> Tensor:
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * tanh(softplus(input))`."""
+    need_tensors("mish", input)
     x = wide(input)
     return finished(input, x * softplus(x).tanh(), inplace)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half along `dim` times the sigmoid of the second."""
+    need_tensors("glu", input)
     if input.size(dim) % 2:
         raise RuntimeError(f"glu: dimension {dim} of {tuple(input.shape)} cannot be halved")
     values, gates = input.chunk(2, dim)
@@ -93,7 +102,10 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 def _softmax_dim(input: Tensor, dim: int | None) -> int:
     """With no `dim`, PyTorch guesses which dimension holds the classes."""
-    return int(input.ndim not in (0, 1, 3)) if dim is None else dim
+    if dim is not None:
+        return dim
+    need_tensors("softmax", input)
+    return int(input.ndim not in (0, 1, 3))
 
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: lg.dtype | None = None) -> Tensor:

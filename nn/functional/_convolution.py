@@ -179,6 +179,7 @@ def _check(name: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | N
 def _convolved(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, slides: Slides, made: int) -> Tensor:
     batched = input if input.ndim == weight.ndim else input.unsqueeze(0)
     dtype = hooks.wide(input.detach()).dtype
+    groups = operator.index(groups)
     geometry = _Geometry(len(batched), groups, weight.shape[0] // groups, weight.shape[1], slides, dtype)
     three = (batched, weight, None) if made == _OUTPUT else (None, weight, batched)
     result: Tensor = _Product.apply(geometry, *three)
@@ -256,6 +257,7 @@ def _transposed(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, g
         if length < 1:
             raise RuntimeError(f"{name}: a padding of {padding} leaves nothing of an input of {tuple(input.shape)}")
         slides.append(Slide(length, windows, taps, stride, padding, dilation))
+    hooks.need_possible(name, (*input.shape[:-rank], *[slide.length for slide in slides]))
     return _convolved(input, weight, bias, groups, tuple(slides), _IMAGE)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lazygrad import Tensor, hooks
-from lazygrad.hooks import linear, one_hot, pad, scaled_dot_product_attention
+from lazygrad.hooks import linear, need_tensors, one_hot, pad, scaled_dot_product_attention
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "embedding", "linear", "one_hot", "pad", "scaled_dot_product_attention"]
 
@@ -34,11 +34,13 @@ def _dropout(input: Tensor, p: float, training: bool, inplace: bool, shared_axes
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """While training, zero each element with probability `p` and scale the others by `1 / (1 - p)`."""
+    need_tensors("dropout", input)
     return _dropout(input, p, training, inplace, 0)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of an (N, C, L) or (C, L) tensor."""
+    need_tensors("dropout1d", input)
     if input.ndim not in (2, 3):
         raise RuntimeError(f"dropout1d: needs 2 or 3 dimensions, not shape {tuple(input.shape)}")
     return _dropout(input, p, training, inplace, 1)
@@ -46,6 +48,7 @@ def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`dropout` of whole channels of an (N, C, H, W) tensor."""
+    need_tensors("dropout2d", input)
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: needs at least 2 dimensions, not shape {tuple(input.shape)}")
     return _dropout(input, p, training, inplace, input.ndim - 2)

@@ -7,7 +7,7 @@ from typing import Any
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
-from lazygrad.hooks import wide
+from lazygrad.hooks import need_tensors, wide
 from lazygrad.nn.functional._activations import logsigmoid
 
 __all__ = [
@@ -18,6 +18,8 @@ __all__ = [
 
 def _finished(losses: Tensor, dtype: lg.dtype) -> Tensor:
     """The result in the input's dtype, but under `autocast` never in fewer than 32 bits."""
+    if losses.is_floating_point() and not dtype.is_floating_point:
+        raise RuntimeError(f"this loss needs a floating point input, not {dtype}")
     return losses.to(lg.float32 if dtype.itemsize < 4 and lg.is_autocast_enabled(losses.device.type) else dtype)
 
 
@@ -67,6 +69,7 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     """Minus the log-probability that an (N, C, ...) input gives to each target class."""
+    need_tensors("nll_loss", input, target, optional=[weight])
     scores, weight = _batched("nll_loss", input, weight)
     classes, counts, weights = _targets("nll_loss", input, scores, target, weight, ignore_index)
     losses = (-wide(hooks.pick_class(scores, classes)) * weights).where(counts, 0)
@@ -83,6 +86,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`nll_loss` of the `log_softmax` of (N, C, ...) logits. The target holds class indices or probabilities."""
+    need_tensors("cross_entropy", input, target, optional=[weight])
     if not 0 <= label_smoothing <= 1:
         raise RuntimeError(f"cross_entropy: label_smoothing must lie between 0 and 1, not {label_smoothing}")
     scores, weight = _batched("cross_entropy", input, weight)
@@ -108,6 +112,7 @@ def _surprisals(scores: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _errors(name: str, input: Tensor, target: Tensor) -> tuple[Tensor, lg.dtype]:
+    need_tensors(name, input, target)
     if input.shape != target.shape:
         shapes = f"the target's shape {tuple(target.shape)} is not the input's {tuple(input.shape)}"
         warnings.warn(f"{name}: {shapes}, so they are broadcast, which is likely a mistake", stacklevel=3)
@@ -146,9 +151,14 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
     return _reduced(_huber(errors, beta) / beta if beta else errors.abs(), reduction, dtype)
 
 
-def _need_same_shape(name: str, input: Tensor, target: Tensor) -> None:
+def _need_same_shape(name: str, input: Tensor, target: Tensor, *weights: Tensor | None) -> None:
     if input.shape != target.shape:
         raise ValueError(f"{name}: the target's shape {tuple(target.shape)} is not the input's {tuple(input.shape)}")
+    for weight in weights:
+        if weight is not None and lg.broadcast_shapes(weight.shape, input.shape) != input.shape:
+            raise RuntimeError(
+                f"{name}: a weight of {tuple(weight.shape)} is larger than the {tuple(input.shape)} input"
+            )
 
 
 def binary_cross_entropy_with_logits(
@@ -160,7 +170,8 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow. `pos_weight` scales the positive term."""
-    _need_same_shape("binary_cross_entropy_with_logits", input, target)
+    need_tensors("binary_cross_entropy_with_logits", input, target, optional=[weight, pos_weight])
+    _need_same_shape("binary_cross_entropy_with_logits", input, target, weight, pos_weight)
     x, y = wide(input), wide(target)
     log_positive = logsigmoid(x)
     if pos_weight is not None:
@@ -187,13 +198,15 @@ def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """`-(target * log(input) + (1 - target) * log(1 - input))`, with each logarithm at least -100."""
-    _need_same_shape("binary_cross_entropy", input, target)
+    need_tensors("binary_cross_entropy", input, target, optional=[weight])
+    _need_same_shape("binary_cross_entropy", input, target, weight)
     losses = _BinaryCrossEntropy.apply(wide(input), wide(target))
     return _reduced(losses if weight is None else losses * weight, reduction, input.dtype)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - input)`, for log-probabilities as input. "batchmean" divides the sum by the batch."""
+    need_tensors("kl_div", input, target)
     x, y = wide(input), wide(target)
     losses = y.exp() * (y - x) if log_target else y * y.masked_fill(y == 0, 1).log() - y * x
     if reduction == "batchmean":

@@ -6,20 +6,25 @@ from collections.abc import Sequence
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
-from lazygrad.hooks import wide
+from lazygrad.hooks import need_tensors, wide
 
 __all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
 
 def _need_shape(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> None:
     for role, tensor in tensors.items():
-        if tensor is not None and tensor.shape != shape:
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name}: {role} must be a tensor, not {type(tensor).__name__}")
+        if tensor.shape != shape:
             raise RuntimeError(f"{name}: {role} has shape {tuple(tensor.shape)}, where {shape} is needed")
 
 
 def _last_axes(
     name: str, input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
 ) -> tuple[int, ...]:
+    need_tensors(name, input)
     shape, have = tuple(normalized_shape), tuple(input.shape)
     if not shape or have[-len(shape) :] != shape:
         raise RuntimeError(f"{name}: an input of shape {have} does not end in normalized_shape {shape}")
@@ -51,6 +56,7 @@ def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """An (N, C, ...) input normalized over each group of channels, with a weight and a bias for each channel."""
+    need_tensors("group_norm", input)
     if input.ndim < 2 or num_groups < 1 or input.shape[1] % num_groups:
         raise RuntimeError(f"group_norm: the channels of {tuple(input.shape)} do not make {num_groups} equal groups")
     batch, channels = input.shape[:2]
@@ -75,8 +81,11 @@ def batch_norm(
 
     Training uses the batch's statistics and moves the running ones towards them. Otherwise the running ones are used.
     """
+    need_tensors("batch_norm", input)
     if input.ndim < 2:
         raise RuntimeError(f"batch_norm: needs at least 2 dimensions, not shape {tuple(input.shape)}")
+    if not input.is_floating_point():
+        raise NotImplementedError(f"batch_norm: needs a floating point tensor, not {input.dtype}")
     channels = input.shape[1]
     _need_shape("batch_norm", (channels,), running_mean=running_mean, running_var=running_var, weight=weight, bias=bias)
     column = (channels,) + (1,) * (input.ndim - 2)
@@ -100,11 +109,13 @@ def batch_norm(
 
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """`input` over its `p`-norm along `dim`, or over `eps` where that is larger."""
+    need_tensors("normalize", input)
     x = wide(input)
     return (x / x.norm(p, dim, keepdim=True).clamp_min(eps)).to(input.dtype)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between the vectors along `dim`."""
+    need_tensors("cosine_similarity", x1, x2)
     a, b = (normalize(wide(x), 2, dim, eps) for x in lg.broadcast_tensors(x1, x2))
     return (a * b).sum(dim).to(lg.result_type(x1, x2))

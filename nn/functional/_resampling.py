@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
+from lazygrad.hooks import need_tensors
 from lazygrad.nn.functional._sliding import Ints, per_axis
 
 __all__ = ["interpolate", "pixel_shuffle", "pixel_unshuffle"]
@@ -147,6 +148,7 @@ def interpolate(
 
     `mode` is "nearest", "nearest-exact", "linear", "bilinear", "bicubic", "trilinear" or "area".
     """
+    need_tensors("interpolate", input)
     rank = input.ndim - 2
     if mode not in _RANKS or rank not in ((_RANKS[mode],) if _RANKS[mode] else (1, 2, 3)):
         raise NotImplementedError(f"interpolate: there is no mode {mode!r} for an input of shape {tuple(input.shape)}")
@@ -177,6 +179,7 @@ def interpolate(
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     """(..., C * r * r, H, W) as (..., C, H * r, W * r): each run of channels becomes a square of pixels."""
+    need_tensors("pixel_shuffle", input)
     r = upscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
         raise RuntimeError(f"pixel_shuffle: the channels of {tuple(input.shape)} do not make squares of side {r}")
@@ -186,6 +189,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
 
 def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     """The reverse of `pixel_shuffle`."""
+    need_tensors("pixel_unshuffle", input)
     r = downscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
         raise RuntimeError(f"pixel_unshuffle: the pixels of {tuple(input.shape)} do not make squares of side {r}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import reprlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,17 +40,18 @@ def per_axis(name: str, role: str, value: Ints, rank: int, least: int) -> tuple[
     try:
         values = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
     except TypeError:
-        raise TypeError(f"{name}: {role} must be an integer or a tuple of them, not {value!r}") from None
+        raise TypeError(f"{name}: {role} must be an integer or a tuple of them, not {reprlib.repr(value)}") from None
     if len(values) not in (1, rank):
         raise RuntimeError(f"{name}: {role} must be one integer or {rank}, not {value}")
     if min(values) < least:
         raise RuntimeError(f"{name}: {role} must be at least {least}, not {value}")
+    if max(values) >= 2**31:
+        raise RuntimeError(f"{name}: {role} must be below 2**31, not {value}")
     return values * (rank // len(values))
 
 
 def need_images(name: str, input: Tensor, rank: int) -> None:
-    if not isinstance(input, Tensor):
-        raise TypeError(f"{name}: the input must be a tensor, not {type(input).__name__}")
+    hooks.need_tensors(name, input)
     if input.ndim not in (rank + 1, rank + 2):
         axes = "L" if rank == 1 else "H, W"
         raise RuntimeError(f"{name}: needs an input of shape (N, C, {axes}) or (C, {axes}), not {tuple(input.shape)}")
@@ -59,14 +61,16 @@ def need_images(name: str, input: Tensor, rank: int) -> None:
 
 def fitted(name: str, input: Tensor, slides: Sequence[Slide], room: Sequence[int]) -> Slides:
     """`slides`, each with as many windows as fit when there are `room` more positions after the end."""
-    result = tuple(
-        slide._replace(windows=(slide.padding + slide.length + after - slide.span) // slide.stride + 1)
-        for slide, after in zip(slides, room, strict=True)
-    )
+    result = []
+    for slide, after in zip(slides, room, strict=True):
+        extent = slide.padding + slide.length + after
+        # Any longer stride also gives one window, and the gradient's work grows with the stride.
+        stride = min(slide.stride, extent)
+        result.append(slide._replace(windows=(extent - slide.span) // stride + 1, stride=stride))
     if any(slide.windows < 1 for slide in result):
         spans, shape = tuple(slide.span for slide in slides), tuple(input.shape)
         raise RuntimeError(f"{name}: a window that spans {spans} does not fit an input of {shape} with its padding")
-    return result
+    return tuple(result)
 
 
 def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:

@@ -1,6 +1,7 @@
 """The tape: what it records, accumulates, saves and frees."""
 
 import gc
+import sys
 import threading
 import weakref
 
@@ -34,6 +35,9 @@ a.requires_grad_(); a.data = w; a.sum().backward(); a.grad
 a.requires_grad_(); y = a.detach(); y.add_(b.requires_grad_()); y.sum().backward(); a.grad, b.grad, a.detach()
 y = a.T.reshape(-1); y.zero_(); z = a[1:].reshape(-1); z.add_(1); a.T.contiguous().zero_(); a.contiguous()[0] = 7; a
 y = a[:, :4].reshape(3, 2, 2); y.zero_(); a[[0]].add_(1); a[one].add_(2); a.flip(0).zero_(); a.to(T.float32)[2] = 3; a
+a.requires_grad_().register_hook(T.neg); a.requires_grad_(False).requires_grad_().sum().backward(); a.grad
+y = a.requires_grad_() * 2; a.requires_grad_(False).requires_grad_(); T.autograd.grad((y + a).sum(), a)
+y = a.requires_grad_() * 2; z = y[0]; y.detach_(); (z.sum() + a.sum()).backward(); a.grad
 """)
 
 
@@ -72,6 +76,32 @@ def test_the_mode_belongs_to_one_thread():
         thread.start()
         thread.join()
     assert seen == [True]
+
+
+def test_threads_that_share_a_leaf_lose_no_gradient():
+    x, interval = lg.ones(1, requires_grad=True), sys.getswitchinterval()
+
+    def work():
+        for _ in range(150):
+            (x + 1).backward()
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    sys.setswitchinterval(1e-6)
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert x.grad.item() == 600
+
+
+def test_a_retained_gradient_follows_a_change_of_shape():
+    y = lg.ones(2, requires_grad=True) * 3
+    y.retain_grad()
+    y.unsqueeze_(0).square().sum().backward()
+    assert y.grad.tolist() == [[6, 6]]
 
 
 def test_a_write_after_the_forward_pass_does_not_change_the_gradient():
@@ -144,6 +174,17 @@ def test_a_function_may_return_or_write_its_input():
     assert Triple.apply(y) is y
     y.backward()
     assert (x.is_leaf, x.tolist(), y.tolist(), x.grad.tolist()) == (True, [1], [3], [-3])
+
+
+def test_a_function_must_return_what_it_wrote():
+    class Hidden(lg.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(3) + 1
+
+    with pytest.raises(RuntimeError, match="mark_dirty"):
+        Hidden.apply(lg.ones(1, requires_grad=True) * 2)
 
 
 @pytest.mark.parametrize(("gradients", "message"), [((None, None), None), ((), "returned 0"), ((5,), "shape")])

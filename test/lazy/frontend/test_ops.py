@@ -121,6 +121,15 @@ F.linear(c, w, w[:, 0]), F.linear(v, w), F.linear(a, v), F.linear(empty, w, w[:,
 T.einsum("ij,kj->ik", a, w), T.einsum("ij,kj", a, w), T.einsum("ij->j", a), T.einsum("ji", a), T.einsum("i,i", v, v2)
 T.einsum("bhqe,bhke->bhqk", q, k), T.einsum("...ij,...kj->...ki", d, a), T.einsum("ii->i", w[:5]), T.einsum("ii", w[:5])
 T.einsum("ij,kj,kl->li", a, w, w), T.einsum("ij,ij->i", a, col), T.einsum("i,j->ij", [v, v2]), T.einsum(",i->", s, v)
+T.einsum("ij->i", m), T.einsum("ij,kl->", u8, u8)    u8.sum_to_size(5), a.gather(0, rows[:0])
+a.add(i * 10**7, alpha=1000), a.addcmul(i * 10**5, i * 10**5), a.addcdiv(i * 10**7, b, value=1000)
+i.addcmul(i, j, value=1.5), i.index_add(0, rows[:3], j, alpha=1.5), T.addmm(i[:, :3], i, j.T, alpha=1.5, beta=2.5)
+T.arange(2**24, 2**24 + 3, 1.0, dtype=T.int64), T.arange(-0.9, 2.1, 2.0, dtype=T.int8), T.linspace(0, inf, 1)
+T.linspace(4.3, 2**24 + 1, 5, dtype=T.int64), T.logspace(0, 9, 10, dtype=T.int64), T.tensor([brain[0, 0].detach()])
+T.tensor([89.0, -89.0]).sinh(), T.tensor([89.0]).cosh(), T.tensor([0.996, -0.99999, 0.9999999]).erfinv()
+1 / (T.tensor([-0.0, 0.0, -1.0]) // T.tensor([2.0, 2.0, -2.0])), 1 / F.pad(s[None], (1, 0), value=-0.0)
+F.pad(c, (-1, 2), "circular"), F.pad(d, (2, -3, -1, 1), "circular")    a.index_fill(0, rows, s)
+a.diff(0, 0, b, b), a.tril(2**40), a.triu(-(2**40)), i.clamp(max=2**40), a[[np.array([0, 1]), np.array([1, 2])]]
 """)
 
 NETWORKS = table("""
@@ -186,6 +195,9 @@ F.gelu(a, approximate="fast")    F.cross_entropy(a, rows)    F.cross_entropy(a, 
 F.cross_entropy(a, -labels)
 F.cross_entropy(a, v[:3])    F.cross_entropy(a, labels, reduction="all")    F.binary_cross_entropy_with_logits(a, v)
 F.batch_norm(v[None], None, None, training=True)    F.group_norm(d, 3)    F.scaled_dot_product_attention(q, val, val)
+a.sum(True)    a.max(keepdim=True)    a.diff(-1)    a.tril(1.5)    a.movedim((), (0, 1))    T.tensordot(a, b, -1)
+i.add(j, alpha=np.float32(0.5))    T.isclose(a, b, rtol=-1)    a.normal_(0, nan)    a.uniform_(0, inf)
+T.cat([a, None])    F.kl_div(i, unit)    F.batch_norm(i, v, v * v)    F.binary_cross_entropy_with_logits(a, unit, c)
 """)
 
 
@@ -221,3 +233,8 @@ def test_example(torch, device, snippet):
 @pytest.mark.parametrize("snippet", WRONG)
 def test_wrong_call(torch, device, snippet):
     assert not check(torch, snippet, order=0), "PyTorch does not raise"
+
+
+@pytest.mark.parametrize("snippet", ["ties.norm(-1, 1)", "(odd * 1).div(odd, rounding_mode='trunc')"])
+def test_first_derivatives_at_singular_points(torch, snippet):
+    assert check(torch, snippet)

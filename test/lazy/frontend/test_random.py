@@ -84,3 +84,11 @@ def test_dropout_uses_one_mask_both_ways(device):
     y = F.dropout2d(x, 0.5)
     y.sum().backward()
     assert lg.equal(y, x.grad) and lg.equal(y.amax((2, 3)), y.amin((2, 3))) and set(y.flatten().tolist()) == {0, 2}
+
+
+def test_tensors_as_mean_and_deviation_give_each_element_its_own_draw(device):
+    lg.manual_seed(0)
+    expected = lg.empty(5).normal_(1, 2).tolist()
+    for draw in (lg.empty(5).normal_, lambda mean, std: lg.normal(mean, std, (5,))):
+        lg.manual_seed(0)
+        assert draw(lg.tensor(1.0), lg.tensor(2.0)).tolist() == pytest.approx(expected, abs=1e-6)
