@@ -4,9 +4,12 @@ import math
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from support.against_torch import table
 
 import lazygrad as lg
 import lazygrad.nn.functional as F
+from lazygrad.runtime.cell import MAX_DEPTH
 
 inf, nan = math.inf, math.nan
 pytestmark = pytest.mark.usefixtures("device")
@@ -89,10 +92,28 @@ def test_narrow_integers_compare_with_the_number_as_given():
     assert (lg.tensor([0, 255], dtype=lg.uint8) < 256).tolist() == [True, True]
 
 
-def test_integers_that_do_not_fit_raise():
-    for make in (lambda: lg.tensor([2**31]), lambda: lg.tensor(2**70), lambda: lg.arange(3) + 2**40):
-        with pytest.raises(OverflowError, match="does not fit"):
-            make()
+@pytest.mark.parametrize(
+    "snippet",
+    table("""
+    lg.tensor([2**31])    lg.tensor(2**70)    lg.tensor([2**63, -1])    lg.arange(3) + 2**40    lg.arange(3) ** 2**70
+    large.long()    large[1:].sum()    large + lg.arange(2)    lg.arange(2) < array    lg.arange(2).copy_(large)
+    lg.cat([large, lg.arange(2)])    lg.tensor(array, dtype=lg.int64)    lg.arange(2) * array[1]
+    lg.linspace(0, 2**40, 2, dtype=lg.int64)    lg.logspace(0, 10, 2, dtype=lg.int64)    lg.ByteTensor([1]).clamp(300)
+    lg.randperm(300, dtype=lg.uint8)    lg.randint(5, (2,), dtype=lg.bool)
+    """),
+)
+def test_an_input_integer_that_does_not_fit_raises(snippet):
+    array = np.array([7, 2**31], np.uint32)
+    with pytest.raises(OverflowError, match="does not fit"):
+        eval(snippet, {"lg": lg, "array": array, "large": lg.tensor(array)})
+
+
+def test_a_large_uint32_is_kept_where_it_fits():
+    large = lg.tensor(np.array([7, 2**32 - 1], np.uint32))
+    assert (large.tolist(), large[:1].long().tolist(), large.float().tolist()) == ([7, 2**32 - 1], [7], [7, 2**32])
+    for index in ((large * 1)[1], large // 8 * 8):  # as int32 these would count from the end
+        with pytest.raises(IndexError):
+            lg.arange(9)[index].tolist()
 
 
 def test_literals_are_exact():
@@ -138,18 +159,20 @@ def test_more_tensors_than_a_kernel_can_bind():
 
 def test_a_table_larger_than_one_binding():
     rows = np.arange(50257, dtype=np.float32)
-    table = (lg.tensor(rows)[:, None] + lg.zeros(768)).realize().requires_grad_()
-    looked_up = F.embedding(lg.tensor([50256, 3, 50256]), table)
+    weight = (lg.tensor(rows)[:, None] + lg.zeros(768)).realize().requires_grad_()
+    looked_up = F.embedding(lg.tensor([50256, 3, 50256]), weight)
     close(looked_up[:, -1], [50256, 3, 50256])
-    close(F.linear(lg.ones(768), table.detach()), rows * 768, 1e-5)
-    looked_up.sum().backward()
+    scores = F.linear(lg.ones(768), weight)
+    close(scores, rows * 768, 1e-5)
+    (looked_up.sum() + scores.sum()).backward()
     with lg.no_grad():
-        table -= table.grad
-    close(table.realize()[[3, 4, 50256], -1], [2, 4, 50254])
+        weight -= weight.grad
+    close(weight.realize()[[3, 4, 50256], -1], [1, 3, 50253])
 
 
 def test_more_elements_than_32_bits_can_number():
-    for make in (lambda: lg.arange(2**31), lambda: lg.rand(2**16, 2**16)):
+    huge, last = lg.arange(2**16).expand(2**16, -1), lg.tensor([-1, -2])
+    for make in (lambda: lg.arange(2**31), lambda: lg.rand(huge.shape), lambda: huge[last, last], huge.argmax):
         with pytest.raises(RuntimeError, match="32 bits"):
             make()
 
@@ -172,15 +195,19 @@ def test_empty_and_odd_sizes():
 
 
 def test_a_bad_index_raises_and_touches_nothing():
-    table = lg.ones(4, 4).realize()
-    for bad in (lambda: table[0, 4], lambda: F.embedding(lg.tensor([1, 4]), table), lambda: table[lg.tensor([-5, 0])]):
+    weight = lg.ones(4, 4).realize()
+    for bad in (
+        lambda: weight[0, 4],
+        lambda: F.embedding(lg.tensor([1, 4]), weight),
+        lambda: weight[lg.tensor([-5, 0])],
+    ):
         with pytest.raises(IndexError, match="out of range"):
             bad()
     computed = lg.tensor([0, 3]) + 1
-    for bad in (lambda: F.embedding(computed, table), lambda: table[computed[1]], lambda: table[:, computed]):
+    for bad in (lambda: F.embedding(computed, weight), lambda: weight[computed[1]], lambda: weight[:, computed]):
         with pytest.raises(IndexError):
             bad().tolist()
-    assert table.tolist() == [[1] * 4] * 4
+    assert weight.tolist() == [[1] * 4] * 4
 
 
 def test_a_result_keeps_the_values_that_it_was_made_from():
@@ -197,6 +224,48 @@ def test_writes_show_through_views():
     x[0][1] = 5
     data.mul_(2)
     assert (x.tolist(), first.tolist()) == ([[2, 10], [2, 2]], [[2, 10]])
+
+
+def test_writes_show_through_a_state_dict_and_data():
+    model = lg.nn.Linear(2, 1)
+    model.state_dict()["weight"].copy_(lg.tensor([[1.0, 2]]))
+    model.weight.data.mul_(2)
+    assert model.weight.tolist() == [[2, 4]]
+
+
+def test_tied_weights_are_updated_once_and_stored_once(tmp_path):
+    weight, path = lg.nn.Parameter(lg.ones(2)), tmp_path / "tied.safetensors"
+    weight.sum().backward()
+    lg.optim.SGD([weight, weight], lr=0.25).step()
+    lg.save({"a": weight, "b": weight}, path)
+    loaded = lg.load(path)
+    loaded["a"].detach().mul_(2)
+    assert (list(safetensors.numpy.load_file(path)), loaded["b"].tolist()) == (["a"], [1.5, 1.5])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x[1:],
+        lambda x: x[:, 1::2, :-1],
+        lambda x: x.swapaxes(0, 1).swapaxes(1, 2),
+        lambda x: x.reshape(-1, 40),
+    ],
+    ids=["slice", "stride", "permute", "reshape"],
+)
+def test_views_of_views_do_not_pile_up(step):
+    array = np.arange(40 * 5 * 40).reshape(40, 5, 40)
+    whole = lg.tensor(array)
+    ours, theirs = whole, array
+    for _ in range(5):
+        ours = ours.T.T
+    for count in range(31):
+        if count < 2 or theirs.shape[1] > 1:
+            ours, theirs = step(ours), step(theirs)
+    assert len(ours._views) < 15
+    ours *= -1
+    theirs *= -1
+    assert (ours.tolist(), whole.tolist()) == (theirs.tolist(), array.tolist())
 
 
 @pytest.mark.parametrize("dtype", [lg.float16, lg.bool, lg.uint8], ids=str)
@@ -242,6 +311,7 @@ def test_a_long_chain():
     x = lg.zeros(2)
     for _ in range(100_000):
         x = x + 1
+    assert x._node().depth <= MAX_DEPTH
     assert x.tolist() == [100_000] * 2
 
 
@@ -262,6 +332,23 @@ def test_memory_stays_flat():
         weight.grad = None
         used.append(lg.stats().bytes_live)
     assert max(used[30:]) <= max(used[:30])
+
+
+def test_memory_stays_flat_for_ten_thousand_steps():
+    weight, used = lg.ones(4, requires_grad=True), []
+    optimizer = lg.optim.SGD([weight], lr=2**-10)
+
+    @lg.jit
+    def step():
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(10):
+        for _ in range(1000):
+            step()
+        used.append(lg.stats().bytes_live)
+    assert max(used) == used[0] and weight.tolist() == [1 - 10_000 / 1024] * 4
 
 
 def test_the_gradient_of_a_product_needs_only_operand_sized_memory(device):
