@@ -77,7 +77,7 @@ class _Cache:
 
     @lg.no_grad()
     def advance(self, token: Tensor) -> Tensor:
-        """Put `token` in the next slot, and choose the one after it."""
+        """Put `token` in the next slot, and choose the one after it. It is queued before the host can see NO_TOKEN."""
         self.position.add_(1)
         slots, filled = self.position.reshape(1), self.position + 1
         mask = self._mask(slots, self.spec.capacity)
@@ -88,7 +88,7 @@ class _Cache:
             values.narrow(2, self.position, 1).copy_(v)
             return F.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, key_length=filled)
 
-        return self._choose(self._run_blocks(token, slots, attend))
+        return self._choose(self._run_blocks(token.clamp(min=0), slots, attend))
 
     def _mask(self, slots: Tensor, keys: int) -> Tensor | None:
         """Which keys each slot may see, or None where that is just the causal rule. Padding sees only itself."""

@@ -18,7 +18,7 @@ import numpy as np
 import lazygrad as lg
 from lazygrad import Tensor
 from lazygrad.nn.models.decoder import Spec, borrow_decoder, bucket
-from lazygrad.nn.models.sampling import Method, Options, check_count
+from lazygrad.nn.models.sampling import NO_TOKEN, Method, Options, check_count
 
 if TYPE_CHECKING:
     from lazygrad.nn.models.gpt2 import GPT2
@@ -83,6 +83,11 @@ def _until_ended(model: GPT2, prompts: list[list[int]], count: int, options: Opt
                 return
 
 
+def _not_finite(dtype: lg.dtype, length: int) -> str:
+    overflow = ", or overflow in float16: try bfloat16 or float32" if dtype is lg.float16 else ""
+    return f"generate: the logits after {length} tokens are not finite, so the model's weights are damaged{overflow}"
+
+
 def _window(text: list[int], context: int, stride: int) -> list[int]:
     strides = -(-max(len(text) - context, 0) // stride)
     return text[strides * stride :]
@@ -120,6 +125,8 @@ def _continue(model: GPT2, texts: list[list[int]], count: int, options: Options)
                 if step + 1 < run:
                     queued = decoder.advance(ready)  # keeps the device busy while the host reads
                 tokens = [row[0] for row in ready.tolist()]
+                if NO_TOKEN in tokens:
+                    raise RuntimeError(_not_finite(weight.dtype, len(texts[tokens.index(NO_TOKEN)])))
                 for text, token in zip(texts, tokens, strict=True):
                     text.append(token)
                 yield tokens

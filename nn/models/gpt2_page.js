@@ -60,14 +60,17 @@ export function seeded(seed) {
   };
 }
 
+const NOT_FINITE = "The model's logits are not finite, so its weights are damaged.";
+
 // The ids of the `count` largest logits, the largest first, in one pass that sorts only a few at a time.
 function largest(logits, count) {
   const cut = (ids) => ids.sort((a, b) => logits[b] - logits[a] || a - b).slice(0, count);
   let [ids, floor] = [[], -Infinity];
   for (let id = 0; id < logits.length; id++) {
-    if (!(logits[id] < Infinity)) throw new Error("The model's logits are not finite, so its weights are damaged.");
+    if (!(logits[id] < Infinity)) throw new Error(NOT_FINITE);
     if (logits[id] > floor && ids.push(id) >= 2 * count) floor = logits[(ids = cut(ids)).at(-1)];
   }
+  if (!ids.length) throw new Error(NOT_FINITE);
   return cut(ids);
 }
 

@@ -31,7 +31,7 @@ def inspection_page(model: GPT2, tokenizer: Tokenizer, ids: Sequence[int], title
         log_probabilities = F.log_softmax(logits[0, :, : len(tokenizer)].float(), dim=1)
         lg.realize(log_probabilities, *attentions)
     bits = log_probabilities.numpy().astype(np.float64) / -math.log(2)
-    if np.isnan(bits).any():
+    if not np.isfinite(bits).all():
         raise ValueError("the model's logits are not finite, so its weights are damaged")
 
     def guesses(row: NDArray[Any]) -> list[tuple[str, float]]:

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 import lazygrad as lg
 from lazygrad import Tensor
 
+NO_TOKEN = -1  # chosen where the logits are not finite. The host reads the token anyway, so the check costs nothing
+
 
 @dataclass(frozen=True)
 class Options:
@@ -100,12 +102,14 @@ class Sampler:
         if method.penalized:
             discouraged = lg.where(logits < 0, logits * self._penalty, logits / self._penalty)
             logits = lg.where(self._seen > 0, discouraged, logits)
-        token = logits.argmax(1, keepdim=True) if method.greedy else self._draw(logits, position)
+        best, token = logits.max(1, keepdim=True) if method.greedy else self._draw(logits, position)
+        token = token.masked_fill(~best.isfinite(), NO_TOKEN)  # a NaN anywhere counts as the largest
         if method.penalized:
             self._seen.masked_fill_(lg.arange(method.vocabulary, device=token.device) == token, 1)
         return token
 
-    def _draw(self, logits: Tensor, position: Tensor) -> Tensor:
+    def _draw(self, logits: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The largest logit of each row, and its drawn token."""
         tokens = None
         if self._method.candidates is None:
             best = logits.amax(1, keepdim=True)
@@ -120,7 +124,7 @@ class Sampler:
             total = (running * allowed).amax(1, keepdim=True)
         reached = allowed & (running >= total * self._draws.narrow(1, position, 1))
         place = reached.int().argmax(1, keepdim=True)  # the first of equals
-        return place if tokens is None else tokens.gather(1, place)
+        return best, place if tokens is None else tokens.gather(1, place)
 
 
 def assign(tensor: Tensor, values: Any) -> None:

@@ -1,5 +1,6 @@
 import copy
 import gc
+import math
 import weakref
 
 import numpy as np
@@ -195,3 +196,23 @@ def test_memory_is_flat_at_new_lengths_and_freed_with_the_model():
 def test_bad_input_raises_at_the_call(error, ids, options, message):
     with pytest.raises(error, match=message):
         small_gpt2().stream(ids, **options)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, SAMPLED], ids=["greedy", "plain", "filtered"])
+def test_logits_that_are_not_finite_raise_and_leave_no_trace(device, options):
+    model, prompt = small_gpt2(tie_word_embeddings=False), PROMPTS[0]
+    expected = model.generate(prompt, 20, seed=0, **options)
+    for weight, row, length in [(model.wpe.weight, 19, 20), (model.lm_head.weight, 31, 5)]:  # every logit, then one
+        good = weight.data[row].clone()
+        weight.data[row] = math.nan
+        with pytest.raises(RuntimeError, match=f"logits after {length} tokens are not finite"):
+            model.generate(prompt, 20, seed=0, **options)
+        weight.data[row] = good
+        assert model.generate(prompt, 20, seed=0, **options) == expected
+
+
+def test_an_overflow_in_float16_says_what_to_try():
+    model = small_gpt2().half()
+    model.ln_f.weight.data.fill_(65000)
+    with pytest.raises(RuntimeError, match="overflow in float16"):
+        model.generate([1], 3, 0)

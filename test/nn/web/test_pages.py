@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import warnings
+from importlib import resources
 
 import numpy as np
 import pytest
@@ -102,6 +104,15 @@ def test_the_pages_sampling(page, tmp_path):
         counts = call(page, code, logits=logits, options=options)
         np.testing.assert_allclose(counts / 20000, weights / weights.sum(), atol=0.012)
         assert not counts[weights == 0].any()
+
+
+def test_the_page_refuses_logits_that_are_not_finite(page, tmp_path):
+    shutil.copy(resources.files("lazygrad.nn.models") / "gpt2_page.js", tmp_path)
+    code = """
+      const { sample } = await import("./gpt2_page.js");
+      return Promise.all([0, 1].map((temperature) => failure(() => sample(logits, [], { temperature }))));"""
+    for logits in ([1, np.nan, 3], [1, np.inf], [-np.inf, -np.inf]):
+        assert all("not finite" in str(error) for error in call(page, code, logits=np.float32(logits)))
 
 
 def test_a_page_of_someone_elses_is_kept(tmp_path):
