@@ -7,6 +7,7 @@
     python examples/gpt2.py export --model distilbert/distilgpt2 --out out/page
 
 Text goes to stdout, and everything else to stderr. Exit status 3 means that the model hub could not be reached.
+Training is in gpt2_training.py, and its settings in gpt2_settings.py.
 """
 
 from __future__ import annotations
@@ -17,40 +18,21 @@ import itertools
 import math
 import os
 import shlex
-import signal
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 import lazygrad as lg
-from lazygrad import Tensor, nn
-from lazygrad.nn import functional as F
-from lazygrad.nn.distributed import World
-from lazygrad.nn.models import GPT2, GPT2Config, RunFolder, TokenData, Tokenizer, evaluate, inspection_page, read_text
-from lazygrad.optim import AdamW
-
-DEFAULT_MODEL = "openai-community/gpt2"
-
-
-def say(message: object) -> None:
-    tqdm.write(str(message), file=sys.stderr)
-
-
-def device_name() -> str:
-    device = lg.get_default_device()
-    adapters = [] if device.type == "numpy" else [info for info in lg.devices() if device == info.device]
-    return f"{device} ({adapters[0].name})" if adapters else str(device)
-
-
-# Using a model
+from lazygrad.examples.gpt2_common import DEFAULT_MODEL, device_name, encode_prompt, say, size_of
+from lazygrad.examples.gpt2_settings import PRESETS, Settings, flag
+from lazygrad.examples.gpt2_training import train
+from lazygrad.nn.models import GPT2, TokenData, Tokenizer, evaluate, export_text_page, inspection_page
 
 
 def load(args: argparse.Namespace) -> tuple[GPT2, Tokenizer]:
@@ -62,20 +44,11 @@ def load(args: argparse.Namespace) -> tuple[GPT2, Tokenizer]:
     return model, tokenizer
 
 
-def size_of(model: GPT2) -> str:
-    return f"{sum(parameter.numel() for parameter in model.parameters()) / 1e6:.2f}M parameters"
-
-
 def read_prompt(given: str | None) -> str:
     """A prompt of "-" comes from stdin, less its last line end, and so does a missing one if something is piped in."""
     if given == "-" or (given is None and sys.stdin is not None and not sys.stdin.isatty()):
         return sys.stdin.read().removesuffix("\n")
     return given or ""
-
-
-def encode_prompt(tokenizer: Tokenizer, prompt: str) -> list[int]:
-    """An empty prompt starts from end-of-text. A character model has none, and starts from its first character."""
-    return tokenizer.encode(prompt) or [tokenizer.eos_token_id or 0]
 
 
 def generate(args: argparse.Namespace) -> None:
@@ -129,327 +102,9 @@ def inspect(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     title = Path(args.model).resolve().name if os.path.isdir(args.model) else args.model  # a page shows no paths
-    nn.models.export_text_page(*load(args), args.out, title)
+    export_text_page(*load(args), args.out, title)
     print(Path(args.out, "index.html"))
     say(f"To try it: python -m http.server --bind 127.0.0.1 --directory {shlex.quote(args.out)}")
-
-
-# Training
-
-
-def setting(default: Any, about: str, least: float = 0) -> Any:
-    return field(default=default, metadata={"about": about, "least": least})
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What a training run does. Each field is also a flag, and the defaults are the tiny preset."""
-
-    layers: int = setting(2, "transformer blocks", 1)
-    heads: int = setting(4, "attention heads", 1)
-    width: int = setting(96, "embedding width", 1)
-    tokenizer: str = setting("char", "char, bpe (GPT-2's), or the model to take it from")
-    context: int = setting(48, "tokens in a training window", 1)
-    batch_size: int = setting(16, "windows in a micro-batch, on each rank", 1)
-    accumulate: int = setting(1, "micro-batches in a step", 1)
-    steps: int = setting(1200, "the step to stop after", 1)
-    lr: float = setting(4e-3, "peak learning rate")
-    final_lr_ratio: float = setting(0.1, "the share of the peak at which the cosine ends")
-    warmup_steps: int = setting(20, "steps of linear warm-up")
-    decay_steps: int = setting(0, "the step at which the cosine ends (default: the preset's steps, or --steps if more)")
-    beta2: float = setting(0.99, "AdamW's decay rate for squared gradients")
-    weight_decay: float = setting(0.1, "weight decay, on matrices only")
-    dropout: float = setting(0.0, "dropout probability")
-    clip: float = setting(1.0, "largest gradient norm, or 0 for no clipping")
-    val_fraction: float = setting(0.1, "the share held out at the end of the data, if there is no --val-data")
-    eval_every: int = setting(200, "steps between validations, or 0 for only at the end")
-    eval_batches: int = setting(10, "most batches in a validation", 1)
-    sample_every: int = setting(0, "steps between samples, or 0 for only at the end")
-    sample_tokens: int = setting(300, "tokens in a sample")
-    save_every: int = setting(200, "steps between checkpoints, or 0 for only at the end")
-    dtype: str = setting("float32", "float32, or bfloat16 for mixed precision: weights and validation stay float32")
-    seed: int = setting(0, "decides the starting weights, the order of the data and dropout")
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            value, least = getattr(self, each.name), each.metadata["least"]
-            if not isinstance(value, str) and not least <= value < math.inf:
-                raise ValueError(f"{flag(each.name)} must be {least} or more, not {value}")
-        if self.beta2 >= 1:
-            raise ValueError(f"--beta2 must be below 1, not {self.beta2}")
-        if self.dtype not in ("float32", "bfloat16"):
-            raise ValueError(f"--dtype must be float32 or bfloat16 for training, not {self.dtype}")
-
-    def due(self, every: int, step: int) -> bool:
-        return step == self.steps or (every > 0 and step % every == 0)
-
-    def learning_rate(self, step: int) -> float:
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
-        progress = min(1, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
-        return self.lr * (self.final_lr_ratio + (1 - self.final_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
-
-
-# fmt: off
-PRESETS = {
-    "tiny": Settings(),
-    "char": Settings(
-        layers=6, heads=6, width=384, context=256, batch_size=64, steps=5000, lr=1e-3, warmup_steps=100,
-        weight_decay=0.2, dropout=0.3, eval_every=100, sample_every=1000, sample_tokens=250, save_every=500,
-    ),
-    "gpt2": Settings(
-        layers=12, heads=12, width=768, tokenizer="bpe", context=1024, batch_size=4, accumulate=32, steps=20000,
-        lr=6e-4, warmup_steps=700, beta2=0.95, eval_every=250, eval_batches=50, sample_every=1000, sample_tokens=100,
-        save_every=250,
-    ),
-    "finetune": Settings(
-        context=1024, batch_size=1, accumulate=8, steps=200, lr=5e-5, warmup_steps=10, beta2=0.95, dropout=0.1,
-        eval_every=20, sample_tokens=100, save_every=100,
-    ),
-}
-# fmt: on
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def choose_settings(args: argparse.Namespace, saved: dict[str, Any]) -> Settings:
-    """The flags that were given, over the settings of the resumed run or of a preset."""
-    shape = ["layers", "heads", "width"]
-    fixed = [*shape, "tokenizer", "preset", "init", "out", "overwrite"] if saved else shape if args.init else []
-    for name in fixed:
-        if vars(args)[name]:
-            raise ValueError(f"{flag(name)} cannot be combined with {'--resume' if saved else '--init'}")
-    if args.init and args.tokenizer == "char":
-        raise ValueError("--tokenizer char would number the characters anew: leave it out, so --init keeps its own")
-    given = {each.name: vars(args)[each.name] for each in fields(Settings) if vars(args)[each.name] is not None}
-    if saved:
-        return Settings(**saved["settings"] | given)
-    args.preset = args.preset or ("finetune" if args.init else "tiny")
-    preset = PRESETS[args.preset]
-    if args.init or any(path.endswith(".bin") for path in args.data or ()):
-        given.setdefault("tokenizer", args.init or "bpe")
-    # A short run follows the start of the preset's schedule, so that resuming it gives the long run.
-    given["decay_steps"] = given.get("decay_steps") or max(preset.steps, given.get("steps", 0))
-    return replace(preset, **given)
-
-
-def python_manual(folder: str) -> str:
-    """Write out the one large text that every Python has: its own help topics."""
-    from pydoc_data.topics import topics
-
-    paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
-    prose = dict.fromkeys(part for part in paragraphs if sum(map(str.isalpha, part)) > 0.7 * len(part))
-    Path(folder, "manual.txt").write_text("\n".join(prose), encoding="utf-8")
-    return str(Path(folder, "manual.txt"))
-
-
-def load_data(args: argparse.Namespace, settings: Settings) -> tuple[Tokenizer, TokenData, TokenData]:
-    with tempfile.TemporaryDirectory() as folder:
-        files = args.data or [python_manual(folder)]
-        if args.resume or settings.tokenizer != "char":
-            name = args.resume or (DEFAULT_MODEL if settings.tokenizer == "bpe" else settings.tokenizer)
-            tokenizer = Tokenizer.from_pretrained(name)
-        elif any(path.endswith(".bin") for path in [*files, *(args.val_data or ())]):
-            raise ValueError("a .bin file holds ids and no alphabet: give --tokenizer bpe, or a folder with vocab.json")
-        else:
-            every_file = [*files, *(args.val_data or ())]
-            tokenizer = Tokenizer.from_characters(piece for path in every_file for piece in read_text(path))
-        data = TokenData(files, tokenizer)
-    if args.val_data:
-        return tokenizer, data, TokenData(args.val_data, tokenizer)
-    return tokenizer, *data.split(settings.val_fraction)
-
-
-def build_model(start: str | None, settings: Settings, tokenizer: Tokenizer) -> GPT2:
-    common: dict[str, Any] = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), settings.dropout)
-    common |= {"tokenizer_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    if start:
-        return GPT2.from_pretrained(start, **common).train()
-    lg.manual_seed(settings.seed)
-    padded = len(tokenizer) if tokenizer.kind == "char" else math.ceil(len(tokenizer) / 64) * 64  # fills matmul tiles
-    common |= {"n_layer": settings.layers, "n_head": settings.heads, "n_embd": settings.width}
-    return GPT2(GPT2Config(vocab_size=padded, n_positions=settings.context, **common))
-
-
-def claim_folder(args: argparse.Namespace) -> RunFolder:
-    if args.out is None:
-        names = (f"out/{args.preset}" + (f"-{number}" if number > 1 else "") for number in itertools.count(1))
-        return RunFolder.create(next(name for name in names if not os.path.lexists(name)))
-    if args.init and Path(args.init).resolve() in (Path(args.out).resolve(), Path(args.out, "best").resolve()):
-        raise ValueError("--out would replace the model that --init starts from: choose another folder")
-    try:
-        return RunFolder.create(args.out, overwrite=args.overwrite)
-    except FileExistsError as error:
-        raise FileExistsError(f"{error}: choose another --out, or use --resume {args.out} or --overwrite") from None
-
-
-class Trainer:
-    """A model and its optimizer, on one rank."""
-
-    def __init__(self, model: GPT2, settings: Settings, world: World, saved: dict[str, Any] | None) -> None:
-        self.model, self.settings, self.world = model, settings, world
-        world.broadcast_weights(model)
-        self.parameters = list(model.parameters())
-        matrices, vectors = ([p for p in self.parameters if p.ndim == ndim] for ndim in (2, 1))
-        self.optimizer = AdamW([{"params": matrices}, {"params": vectors}])
-        if saved:
-            self.optimizer.load_state_dict(saved)
-        for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
-            group.update(betas=(0.9, settings.beta2), weight_decay=decay)
-        self.backward, self.update = lg.jit(self._backward), lg.jit(self._update)
-
-    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        with lg.autocast(inputs.device.type, lg.bfloat16, enabled=self.settings.dtype == "bfloat16"):
-            loss = F.cross_entropy(self.model(inputs).flatten(0, 1), targets.flatten()) / self.settings.accumulate
-        loss.backward()
-        return loss.detach()
-
-    def _update(self) -> Tensor:
-        norm = nn.utils.clip_grad_norm_(self.parameters, self.settings.clip or 1e30)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm
-
-    def start_step(self, step: int, data: TokenData) -> tuple[list[Tensor], Tensor]:
-        """Queue a step, and give the parts of its loss and its gradient's norm, unread.
-
-        Its data and its dropout follow from the seed and its number, so a resumed run repeats them.
-        """
-        settings, rank, ranks = self.settings, self.world.rank, self.world.size
-        lg.manual_seed(settings.seed * 2**40 + step * ranks + rank)
-        rows = settings.batch_size * settings.accumulate * ranks
-        inputs, targets = data.sample(rows, settings.context, (settings.seed, step))
-        losses = []
-        for first in range(rank * settings.batch_size, rows, ranks * settings.batch_size):
-            mine = slice(first, first + settings.batch_size)
-            losses.append(self.backward(lg.tensor(inputs[mine]), lg.tensor(targets[mine])))
-        self.world.average_gradients(self.parameters)
-        for group in self.optimizer.param_groups:
-            group["lr"] = settings.learning_rate(step)
-        return losses, self.update()
-
-    def validate(self, data: TokenData, limit: int) -> float:
-        batches = data.batches(self.settings.batch_size, self.settings.context, limit)
-        mine = itertools.islice(batches, self.world.rank, None, self.world.size)
-        total, count = self.world.sum(evaluate(self.model, mine))
-        return total / count
-
-    def sample(self, tokenizer: Tokenizer) -> str:
-        start, count = encode_prompt(tokenizer, ""), self.settings.sample_tokens
-        with warnings.catch_warnings(action="ignore"):  # that the window slides
-            return tokenizer.decode(self.model.stream(start, count, temperature=0.8, seed=self.settings.seed))
-
-
-@contextmanager
-def deferred_interrupts() -> Iterator[list[int]]:
-    """A list that Ctrl-C or SIGTERM adds to, so that the step can finish. A second Ctrl-C stops at once."""
-    caught: list[int] = []
-
-    def note(number: int, frame: object) -> None:
-        caught.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def require_finite(values: dict[str, float], step: int, saved_step: int) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            kept = f"the checkpoint of step {saved_step} is kept" if saved_step else "there is no checkpoint yet"
-            raise FloatingPointError(f"{name} is {value} at step {step}, so training stopped and {kept}; lower --lr")
-
-
-def train(args: argparse.Namespace) -> int:
-    with World() as world:
-        lg.set_default_device(world.device)
-        return train_on(world, args)
-
-
-def train_on(world: World, args: argparse.Namespace) -> int:
-    saved = RunFolder(args.resume).load_state() if args.resume else {}
-    settings, step = choose_settings(args, saved), saved.get("step", 0)
-    for name in ("data", "val_data"):
-        vars(args)[name] = [os.path.abspath(path) for path in vars(args)[name] or saved.get(name, ())]
-    tokenizer, train_data, val_data = load_data(args, settings)
-    corpus = {"data": args.data, "val_data": args.val_data, "fingerprint": train_data.fingerprint()}
-    if saved and saved["fingerprint"] != corpus["fingerprint"]:
-        raise ValueError(f"the data differs from what {args.resume} was trained on; to train on new data, use --init")
-
-    model = build_model(args.resume or args.init, settings, tokenizer)
-    settings = replace(settings, context=args.context or min(settings.context, model.config.n_positions))
-    if settings.context > model.config.n_positions:
-        raise ValueError(f"--context {settings.context} is more than the model's {model.config.n_positions}")
-    # Data that is too short should fail before a folder is claimed.
-    train_data.sample(1, settings.context, 0)
-    next(val_data.batches(1, settings.context))
-    trainer = Trainer(model, settings, world, saved.pop("optimizer", None))
-
-    run = None  # only rank 0 writes and speaks
-    if world.rank == 0:
-        run = RunFolder(args.resume) if saved else claim_folder(args)
-        run.rewind(step)
-        ranks = f"{world.size} ranks of " if world.size > 1 else ""
-        say(f"Training {size_of(model)} on {len(train_data):,} tokens on {ranks}{device_name()}, into {run.path}")
-        if step >= settings.steps:
-            say(f"The run is already at step {step}. To go further, give --steps.")
-
-    step_tokens = settings.batch_size * settings.accumulate * world.size * settings.context
-    began = time.perf_counter() - saved.get("seconds", 0)
-    saved_step, stopping, unread = step, False, {}
-    bar = tqdm(total=max(step, settings.steps), initial=step, unit="step", disable=not run, mininterval=0.5)
-    with bar, deferred_interrupts() as interrupts:
-        while step < settings.steps and not stopping:
-            step += 1
-            unread[step] = trainer.start_step(step, train_data)
-            stopping = world.sum([len(interrupts)])[0] > 0
-            validating = settings.due(settings.eval_every, step)
-            saving = settings.due(settings.save_every, step) or stopping
-
-            # Read a step only once the next is under way, so that the device never waits for the host.
-            for done in list(unread)[: None if validating or saving else -1]:
-                losses, norm = unread.pop(done)
-                loss = world.sum([sum(part.item() for part in losses)])[0] / world.size
-                metrics = {"loss": loss, "grad_norm": norm.item(), "lr": settings.learning_rate(done)}
-                require_finite(metrics, done, saved_step)
-                if run:
-                    run.log(done, **metrics, seconds=round(time.perf_counter() - began, 3))
-                    rate = (bar.format_dict["rate"] or 0) * step_tokens
-                    bar.set_postfix_str(f"loss {loss:.4f}, {rate:,.0f} tokens/s", refresh=False)
-                    bar.update()
-
-            if validating or saving:  # for a save alone, one batch shows that the newest weights are sound
-                val_loss = trainer.validate(val_data, settings.eval_batches if validating else 1)
-                require_finite({"val_loss": val_loss}, step, saved_step)
-            seconds = round(time.perf_counter() - began, 3)
-            if run and validating:
-                run.log(step, val_loss=val_loss, seconds=seconds)
-                is_best = run.save_if_best(model, tokenizer, val_loss)
-                say(f"step {step}: validation loss {val_loss:.4f}" + (", the best so far" if is_best else ""))
-            if run and saving:
-                state = {"step": step, "seconds": seconds, "settings": asdict(settings), **corpus}
-                run.save(model, tokenizer, state | {"optimizer": trainer.optimizer.state_dict()})
-            saved_step = step if saving else saved_step
-            if run and settings.due(settings.sample_every, step) and step < settings.steps:
-                say(trainer.sample(tokenizer))
-
-    if run and stopping:
-        say(f"Stopped and saved at step {step}. Go on with: train --resume {run.path}")
-    elif run:
-        print(trainer.sample(tokenizer), flush=True)
-        say(f"The last model is in {run.path}, and the best (validation loss {run.best_loss:.4f}) in {run.best_path}")
-    if run:
-        run.plot()
-    return 130 if stopping else 0
-
-
-# The command line
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:

@@ -1,0 +1,111 @@
+"""The settings of `gpt2.py train`: their presets, and how flags and a resumed run combine with them."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+
+def setting(default: Any, about: str, least: float = 0) -> Any:
+    return field(default=default, metadata={"about": about, "least": least})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a training run does. Each field is also a flag, and the defaults are the tiny preset."""
+
+    layers: int = setting(2, "transformer blocks", 1)
+    heads: int = setting(4, "attention heads", 1)
+    width: int = setting(96, "embedding width", 1)
+    tokenizer: str = setting("char", "char, bpe (GPT-2's), or the model to take it from")
+    context: int = setting(48, "tokens in a training window", 1)
+    batch_size: int = setting(16, "windows in a micro-batch, on each rank", 1)
+    accumulate: int = setting(1, "micro-batches in a step", 1)
+    steps: int = setting(1200, "the step to stop after", 1)
+    lr: float = setting(4e-3, "peak learning rate")
+    final_lr_ratio: float = setting(0.1, "the share of the peak at which the cosine ends")
+    warmup_steps: int = setting(20, "steps of linear warm-up")
+    decay_steps: int = setting(0, "the step at which the cosine ends (default: the preset's steps, or --steps if more)")
+    beta2: float = setting(0.99, "AdamW's decay rate for squared gradients")
+    weight_decay: float = setting(0.1, "weight decay, on matrices only")
+    dropout: float = setting(0.0, "dropout probability")
+    clip: float = setting(1.0, "largest gradient norm, or 0 for no clipping")
+    val_fraction: float = setting(0.1, "the share held out at the end of the data, if there is no --val-data")
+    eval_every: int = setting(200, "steps between validations, or 0 for only at the end")
+    eval_batches: int = setting(10, "most batches in a validation", 1)
+    sample_every: int = setting(0, "steps between samples, or 0 for only at the end")
+    sample_tokens: int = setting(300, "tokens in a sample")
+    save_every: int = setting(200, "steps between checkpoints, or 0 for only at the end")
+    dtype: str = setting("float32", "float32, or bfloat16 for mixed precision: weights and validation stay float32")
+    seed: int = setting(0, "decides the starting weights, the order of the data and dropout")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, least = getattr(self, each.name), each.metadata["least"]
+            kind: Any = int | float if isinstance(each.default, float) else type(each.default)
+            if not isinstance(value, kind):
+                raise ValueError(f"{flag(each.name)} cannot be {value!r}")
+            if not isinstance(value, str) and not least <= value < math.inf:
+                raise ValueError(f"{flag(each.name)} must be {least} or more, not {value}")
+        if self.beta2 >= 1:
+            raise ValueError(f"--beta2 must be below 1, not {self.beta2}")
+        if self.dtype not in ("float32", "bfloat16"):
+            raise ValueError(f"--dtype must be float32 or bfloat16 for training, not {self.dtype}")
+
+    def due(self, every: int, step: int) -> bool:
+        return step == self.steps or (every > 0 and step % every == 0)
+
+    def learning_rate(self, step: int) -> float:
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        progress = min(1, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        return self.lr * (self.final_lr_ratio + (1 - self.final_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
+
+
+# fmt: off
+PRESETS = {
+    "tiny": Settings(),
+    "char": Settings(
+        layers=6, heads=6, width=384, context=256, batch_size=64, steps=5000, lr=1e-3, warmup_steps=100,
+        weight_decay=0.2, dropout=0.3, eval_every=100, sample_every=1000, sample_tokens=250, save_every=500,
+    ),
+    "gpt2": Settings(
+        layers=12, heads=12, width=768, tokenizer="bpe", context=1024, batch_size=4, accumulate=32, steps=20000,
+        lr=6e-4, warmup_steps=700, beta2=0.95, eval_every=250, eval_batches=50, sample_every=1000, sample_tokens=100,
+        save_every=250,
+    ),
+    "finetune": Settings(
+        context=1024, batch_size=1, accumulate=8, steps=200, lr=5e-5, warmup_steps=10, beta2=0.95, dropout=0.1,
+        eval_every=20, sample_tokens=100, save_every=100,
+    ),
+}
+# fmt: on
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def choose_settings(args: argparse.Namespace, saved: dict[str, Any]) -> Settings:
+    """The flags that were given, over the settings of the resumed run or of a preset."""
+    shape = ["layers", "heads", "width"]
+    fixed = [*shape, "tokenizer", "preset", "init", "out", "overwrite"] if saved else shape if args.init else []
+    for name in fixed:
+        if vars(args)[name]:
+            raise ValueError(f"{flag(name)} cannot be combined with {'--resume' if saved else '--init'}")
+    if args.init and args.tokenizer == "char":
+        raise ValueError("--tokenizer char would number the characters anew: leave it out, so --init keeps its own")
+    given = {each.name: vars(args)[each.name] for each in fields(Settings) if vars(args)[each.name] is not None}
+    if saved:
+        if unknown := saved["settings"].keys() - {each.name for each in fields(Settings)}:
+            raise ValueError(f"{args.resume} has the setting {unknown.pop()!r}, which this lazygrad does not know")
+        return Settings(**saved["settings"] | given)
+    args.preset = args.preset or ("finetune" if args.init else "tiny")
+    preset = PRESETS[args.preset]
+    if args.init or any(path.endswith(".bin") for path in args.data or ()):
+        given.setdefault("tokenizer", args.init or "bpe")
+    # A short run follows the start of the preset's schedule, so that resuming it gives the long run.
+    given["decay_steps"] = given.get("decay_steps") or max(preset.steps, given.get("steps", 0))
+    return replace(preset, **given)
