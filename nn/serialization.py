@@ -14,7 +14,8 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ from lazygrad import Tensor, hooks
 __all__ = ["load", "save"]
 
 _VERSION = 1
+_HEADER_BYTES = 100_000_000  # the most that safetensors reads
+_DTYPES = ("BOOL", "U8", "I8", "U16", "I16", "U32", "I32", "U64", "I64", "F16", "BF16", "F32", "F64")
 
 
 class _Flattener:
@@ -62,6 +65,7 @@ class _Flattener:
     def _store(self, tensor: Tensor, name: str) -> str:
         key = hooks.storage_key(tensor)
         if key not in self._names:
+            name = name.encode(errors="backslashreplace").decode()  # a name must be UTF-8
             while name in self.arrays or name == "__metadata__":
                 name += "_"
             self._names[key] = name
@@ -84,38 +88,98 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     target = _as_path("save", path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"save: the folder {target.parent} does not exist")
+    if target.exists() and not target.is_file():
+        raise (IsADirectoryError if target.is_dir() else OSError)(f"save: {path} is not a regular file")
     flattener = _Flattener()
-    description = json.dumps({"version": _VERSION, "tree": flattener.flatten(state, ())})
+    try:
+        description = json.dumps({"version": _VERSION, "tree": flattener.flatten(state, ())})
+    except RecursionError:
+        raise ValueError("save: the state holds itself, or is nested deeper than Python's recursion limit") from None
+    if len(json.dumps(description)) > _HEADER_BYTES:
+        raise ValueError("save: the values that are not tensors take over 100 MB: keep long lists in tensors")
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as folder:
         partial = Path(folder, target.name)
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
-        try:
-            # Other libraries read "format" to learn the layout of the tensors, and ours is PyTorch's.
-            safetensors.numpy.save_file(flattener.arrays, partial, {"format": "pt", "lazygrad": description})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"save: cannot write {path}: {error}") from None
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)  # safetensors makes its files private to their owner
+        # Other libraries read "format" to learn the layout of the tensors, and ours is PyTorch's.
+        write_arrays(flattener.arrays, partial, {"format": "pt", "lazygrad": description}, f"save: cannot write {path}")
+        if target.exists():
+            partial.chmod(target.stat().st_mode)
         partial.replace(target)
 
 
-def _rebuild(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
+def write_arrays(arrays: dict[str, NDArray[Any]], path: Path, metadata: dict[str, str], failure: str) -> None:
+    """Write a new safetensors file that is on the disk and opens, or raise an OSError that starts with `failure`."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(arrays, path, metadata)
+        with safetensors.safe_open(path, "numpy"):
+            pass  # older versions write a header that is too large for them to read
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{failure}: {error}") from None
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+    path.chmod(mode)  # safetensors makes its files private to their owner
+
+
+class _Damaged(Exception):
+    """Says what is wrong with a file's structure."""
+
+
+@contextmanager
+def _reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, _Damaged) as error:
+        raise ValueError(f"load: {path} is damaged or is not a safetensors file: {error}") from None
+    except RecursionError:
+        raise ValueError(f"load: {path} is nested deeper than Python's recursion limit") from None
+
+
+def _tree(description: str, path: object) -> Any:
+    try:
+        content = json.loads(description)
+    except ValueError as error:
+        raise _Damaged(f"its structure is not JSON ({error})") from None
+    match content:
+        case {"version": int(version)} if version > _VERSION:
+            raise ValueError(f"load: {path} has format version {version}, and needs a newer lazygrad")
+        case {"version": 1, "tree": tree}:
+            return tree
+    raise _Damaged("its structure lacks a version or a tree")
+
+
+def _read_tensor(file: Any, name: str, path: object, device: lg.device) -> Tensor:
+    dtype = file.get_slice(name).get_dtype()
+    if dtype not in _DTYPES:
+        raise ValueError(f"load: {name} in {path} is stored as {dtype}, and lazygrad has no such dtype")
+    try:
+        return lg.tensor(file.get_tensor(name), device=device)
+    except (OverflowError, ValueError) as error:  # a value or a shape that does not fit
+        raise type(error)(f"load: {name} in {path}: {error}") from None
+
+
+def _rebuild(tree: Any, tensors: Mapping[str, Tensor], unused: set[str]) -> Any:
     match tree:
-        case {"tensor": name, "requires_grad": True}:
-            return tensors[name].requires_grad_()
-        case {"tensor": name}:
-            return tensors[name].detach()
-        case {"float": text}:
+        case None | bool() | int() | float() | str():
+            return tree
+        case {"tensor": str(name), "requires_grad": bool(requires_grad)} if name in tensors:
+            unused.discard(name)
+            if not requires_grad:
+                return tensors[name].detach()
+            if tensors[name].is_floating_point():
+                return tensors[name].requires_grad_()
+        case {"float": "nan" | "inf" | "-inf" as text}:
             return float(text)
-        case {"list": items}:
-            return [_rebuild(item, tensors) for item in items]
-        case {"tuple": items}:
-            return tuple(_rebuild(item, tensors) for item in items)
-        case {"dict": pairs}:
-            return {_rebuild(key, tensors): _rebuild(value, tensors) for key, value in pairs}
-    return tree
+        case {"list": list(items)}:
+            return [_rebuild(item, tensors, unused) for item in items]
+        case {"tuple": list(items)}:
+            return tuple(_rebuild(item, tensors, unused) for item in items)
+        case {"dict": list(pairs)} if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            try:
+                return {_rebuild(key, tensors, unused): _rebuild(value, tensors, unused) for key, value in pairs}
+            except TypeError:
+                raise _Damaged("a dict in its structure has a list or a dict as a key") from None
+    raise _Damaged(f"its structure holds {tree!r:.80}, which stands for no value or tensor in it")
 
 
 def load(
@@ -132,15 +196,15 @@ def load(
             f"load: {path} is a pickle, which lazygrad never opens. Convert it where PyTorch is installed, with "
             "safetensors.torch.save_file(torch.load(path, weights_only=True), new_path)"
         )
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: lg.tensor(file.get_tensor(name), device=map_location) for name in names}
-        if "lazygrad" not in metadata:
+    device = hooks.resolve(map_location)
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        description, names = (file.metadata() or {}).get("lazygrad"), file.keys()
+        tree = None if description is None else _tree(description, path)
+        tensors = {name: _read_tensor(file, name, path, device) for name in names}
+        if description is None:
             return tensors
-        description = json.loads(metadata["lazygrad"])
-        if description["version"] > _VERSION:
-            raise ValueError(f"load: {path} has format version {description['version']}, and needs a newer lazygrad")
-        return _rebuild(description["tree"], tensors)
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
-        raise ValueError(f"load: {path} is damaged or is not a safetensors file: {error}") from None
+        unused = set(names)
+        state = _rebuild(tree, tensors, unused)
+        if unused:
+            raise _Damaged(f"its structure has no place for the tensor {min(unused)}")
+        return state

@@ -7,22 +7,22 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
 
 from lazygrad import Tensor, hooks
 from lazygrad.nn.module import Module
+from lazygrad.nn.serialization import write_arrays
 
 VERSION = 1  # of the format. lazygrad.js refuses a later one, and must go on reading every earlier one
 MANIFEST, WEIGHTS, MODULE, TYPES = "lazygrad.json", "lazygrad.safetensors", "lazygrad.js", "lazygrad.d.ts"
-PARTS = ("model.js", "calls.js", "commands.js", "web_mlp.js", "json.js", "sizes.js")
+PARTS = ("model.js", "calls.js", "commands.js", "web_mlp.js", "json.js", "checksum.js", "sizes.js")
 
 Function = Callable[..., Any]
 Example = Tensor | Sequence[Tensor]
@@ -58,21 +58,16 @@ def export_web(
     # State that starts as zeros, as a cache does, is not worth a download.
     zeros = {name for name in bundle.state if not _bytes(bundle.arrays[name]).any()}
     stored = {name: array for name, array in bundle.arrays.items() if name not in zeros}
-    checksum = 0
+    weights_id = 0
     for array in stored.values():
-        checksum = zlib.crc32(_bytes(array).data, checksum)
-    manifest = {
-        "format": "lazygrad-web",
-        "version": VERSION,
-        "weights": {"file": WEIGHTS, "id": f"{checksum:08x}"},
-        "tensors": {
-            name: {"bytes": array.nbytes, "stored": name in stored, "state": bundle.state.get(name, 0)}
-            for name, array in bundle.arrays.items()
-        },
-        "functions": bundle.functions,
-        "kernels": bundle.kernels,
+        weights_id = zlib.crc32(_bytes(array).data, weights_id)
+    tensors = {
+        name: {"bytes": array.nbytes, "stored": name in stored, "state": bundle.state.get(name, 0)}
+        for name, array in bundle.arrays.items()
     }
-    _write(target, manifest, stored)
+    program = json.loads(json.dumps({"tensors": tensors, "functions": bundle.functions, "kernels": bundle.kernels}))
+    header = {"format": "lazygrad-web", "version": VERSION, "checksum": _checksum(program)}
+    _write(target, header | {"weights": {"file": WEIGHTS, "id": f"{weights_id:08x}"}} | program, stored)
 
 
 def _by_name(model: Any, inputs: Any) -> tuple[dict[str, Function], dict[str, list[Tensor]]]:
@@ -112,6 +107,19 @@ def _bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.reshape(-1).view(np.uint8)
 
 
+def _checksum(value: Any, path: str = "") -> int:
+    """Of JSON values with no floats. checksum.js computes the same, and explains it."""
+    items: Iterable[tuple[object, Any]] = ()
+    if isinstance(value, dict):
+        text, items = "{", value.items()
+    elif isinstance(value, list):
+        text, items = "[", enumerate(value)
+    else:
+        text = f'"{value}' if isinstance(value, str) else json.dumps(value)
+    own = zlib.crc32(f"{path} {text}".encode("utf-16-le", "surrogatepass"))
+    return (own + sum(_checksum(item, f"{path}/{key}") for key, item in items)) % 2**32
+
+
 def _source(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
@@ -130,10 +138,7 @@ def _write(folder: Path, manifest: dict[str, Any], arrays: dict[str, NDArray[Any
         (partial / MANIFEST).write_text(json.dumps(manifest, separators=(",", ":")), encoding="utf-8")
         (partial / MODULE).write_text(_joined_module(), encoding="utf-8")
         (partial / TYPES).write_text(_source(TYPES), encoding="utf-8")
-        try:
-            safetensors.numpy.save_file(arrays, partial / WEIGHTS, {"id": manifest["weights"]["id"]})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"export_web: cannot write {folder / WEIGHTS}: {error}") from None
-        (partial / WEIGHTS).chmod((partial / MANIFEST).stat().st_mode)  # or a web server could not read it
+        failure = f"export_web: cannot write {folder / WEIGHTS}"
+        write_arrays(arrays, partial / WEIGHTS, {"id": manifest["weights"]["id"]}, failure)
         for file in (WEIGHTS, MODULE, TYPES, MANIFEST):
             (partial / file).replace(folder / file)

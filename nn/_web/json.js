@@ -5,8 +5,9 @@ export function parseJson(text, name) {
   try {
     return JSON.parse(text);
   } catch {
-    const blank = (match) => (match[0] === '"' ? match : match.replace(/[^\n]/g, " "));
-    text = text.replace(/"(?:[^"\\\n]|\\.)*"|\/\/[^\n]*|\/\*[^]*?\*\//g, blank);
+    // What is never closed matches too, or the search would start again inside it and take quadratic time.
+    const blank = (match, unclosed) => (match[0] === '"' || unclosed ? match : match.replace(/[^\n]/g, " "));
+    text = text.replace(/"[^"\\\n]*(?:\\.[^"\\\n]*)*"?|\/\/[^\n]*|\/\*[^]*?\*\/|(\/\*[^]*)/g, blank);
   }
   try {
     return JSON.parse(text);
@@ -19,7 +20,8 @@ function brokenAt(text) {
   const tokens =
     /\s*("(?:[^"\\\0-\x1f]|\\["\\/bfnrt]|\\u[\da-fA-F]{4})*"|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?|true|false|null|[^]|$)/y;
   let token;
-  const next = () => (token = tokens.exec(text)[1]);
+  let reached = 0;
+  const next = () => ((reached = tokens.lastIndex), (token = tokens.exec(text)[1]));
   const skip = (wanted) => token === wanted && (next(), true);
   const isString = () => token.length > 1 && token[0] === '"';
   const pair = () => isString() && (next(), skip(":")) && value();
@@ -35,7 +37,11 @@ function brokenAt(text) {
       : skip("[")
         ? items(value, "]")
         : (token.length > 1 || /\d/.test(token)) && (next(), true);
-  next();
-  value();
+  try {
+    next();
+    value();
+  } catch {
+    return reached; // the stack ran out
+  }
   return tokens.lastIndex - token.length;
 }

@@ -7,6 +7,7 @@
 //
 // lazygrad.d.ts describes the API. In an export, the files that this one imports are joined to its end.
 
+import { checksumOf } from "./checksum.js";
 import { parseJson } from "./json.js";
 import { Model, start } from "./model.js";
 import { roundUp } from "./sizes.js";
@@ -20,20 +21,41 @@ export async function load(url = new URL(".", import.meta.url), { device, onProg
   const model = new Model(device, ownsDevice);
   try {
     const { content, address } = await fetchDescription(url, signal);
-    const { manifest, arrays } =
-      content?.format === "lazygrad-web" ? { manifest: content } : fromWebMlp(content, address);
-    if (!(manifest.version <= VERSION)) {
-      throw new Error(
-        `${address} has format version ${manifest.version}, and this lazygrad.js reads only up to ${VERSION}: ` +
-          "use the lazygrad.js that was written with it",
-      );
-    }
+    const { manifest, arrays } = interpret(content, address);
     await start(model, manifest, arrays ?? fetchWeights(manifest, address, onProgress, signal));
     return model;
   } catch (error) {
     model.dispose();
     throw error;
   }
+}
+
+function interpret(content, address) {
+  try {
+    return content?.format === "lazygrad-web" ? { manifest: checked(content, address) } : fromWebMlp(content, address);
+  } catch (error) {
+    // Browsers differ in what they throw when the stack runs out.
+    if (/stack|recursion/i.test(error.message) && error.name !== "Error") {
+      throw new Error(`${address} is nested too deeply`);
+    }
+    throw error;
+  }
+}
+
+function checked(manifest, address) {
+  const { version, checksum, weights, tensors, functions, kernels } = manifest;
+  if (Number.isInteger(version) && version > VERSION) {
+    throw new Error(
+      `${address} has format version ${version}, and this lazygrad.js reads only up to ${VERSION}: ` +
+        "use the lazygrad.js that was written with it",
+    );
+  }
+  const isComplete = Number.isInteger(version) && typeof weights?.file === "string" && tensors && functions && kernels;
+  // The first exports of version 1 have no checksum.
+  if (!isComplete || (checksum !== undefined && checksum !== checksumOf({ tensors, functions, kernels }))) {
+    throw new Error(`${address} is damaged or was edited: export again`);
+  }
+  return manifest;
 }
 
 async function openDevice() {
@@ -104,18 +126,21 @@ async function* fetchWeights(manifest, base, onProgress, signal) {
     const length = Number(new DataView((await take(8)).buffer).getBigUint64(0, true));
     if (length > 1e8) throw new Error(`${address} is not a safetensors file`);
     const text = new TextDecoder().decode((await take(length)).subarray(0, length));
-    const { __metadata__: metadata, ...header } = parseJson(text, `the header of ${address}`);
-    const entries = Object.entries(header).sort(([, a], [, b]) => a.data_offsets[0] - b.data_offsets[0]);
-    const fits = ([
-      name,
-      {
-        data_offsets: [first, end],
-      },
-    ]) => wanted.get(name)?.bytes === end - first;
+    const { __metadata__: metadata, ...header } = parseJson(text, `the header of ${address}`) ?? {};
+    const entries = Object.entries(header).map(([name, entry]) => {
+      const [first, end] = Array.isArray(entry?.data_offsets) ? entry.data_offsets : [];
+      return { name, first, end };
+    });
+    const isNumbered = entries.every(({ first, end }) => Number.isInteger(first) && Number.isInteger(end));
+    if (isNumbered) entries.sort((a, b) => a.first - b.first || a.end - b.end);
+    if (!isNumbered || entries.some(({ first }, i) => first !== (entries[i - 1]?.end ?? 0))) {
+      throw new Error(`${address} is damaged: its tensors do not lie end to end`);
+    }
+    const fits = ({ name, first, end }) => wanted.get(name)?.bytes === end - first;
     if (metadata?.id !== manifest.weights.id || entries.length !== wanted.size || !entries.every(fits)) {
       throw new Error(`${address} belongs to another export than ${base}: export again, or empty the browser's cache`);
     }
-    for (const [name] of entries) yield [name, await take(wanted.get(name).bytes, true)];
+    for (const { name } of entries) yield [name, await take(wanted.get(name).bytes, true)];
   } finally {
     reader.cancel().catch(() => {});
   }

@@ -14,6 +14,9 @@ const ACTIVATIONS = {
   linear: { apply: (x) => x, wgsl: "x" },
 };
 const TOLERANCES = [2e-6, 1e-4]; // of the size of the last layer's terms. A close fit is preferred to a loose one
+const EXAMPLE_ROWS = 16; // the most that are checked, since each takes a pass over the weights
+
+const isFloat32 = (value) => typeof value === "number" && Number.isFinite(Math.fround(value));
 
 function readLayers(content, refuse) {
   if (!Array.isArray(content?.layers) || !content.layers.length)
@@ -25,8 +28,7 @@ function readLayers(content, refuse) {
     }
     const [outputs, inputs] = shape;
     const numbers = (key, values, length) => {
-      const isFinite = (value) => typeof value === "number" && Number.isFinite(Math.fround(value));
-      if (!Array.isArray(values) || values.length !== length || !values.every(isFinite)) {
+      if (!Array.isArray(values) || values.length !== length || !values.every(isFloat32)) {
         refuse(`needs ${length} finite numbers as the "${key}" of layer ${i}`);
       }
       return Float32Array.from(values);
@@ -40,13 +42,15 @@ function readLayers(content, refuse) {
 function orders(content, layers) {
   const unsorted = [2, 1, 3].map((step) => {
     const names = layers.map((_, i) => String(i * step)).sort();
-    return layers.map((_, i) => layers[names.indexOf(String(i * step))]);
+    const named = new Map(names.map((name, place) => [name, layers[place]]));
+    return layers.map((_, i) => named.get(String(i * step)));
   });
   const isNew = (order, at, all) => all.findIndex((other) => other.every((layer, i) => layer === order[i])) === at;
+  const isDeclared = (shape, size) => !Array.isArray(shape) || (shape.at(-1) ?? size) === size;
   const chains = (order) =>
-    order.every(
-      (layer, i) => layer.inputs === (order[i - 1]?.outputs ?? content.input_shape?.at?.(-1) ?? layer.inputs),
-    ) && order.at(-1).outputs === (content.output_shape?.at?.(-1) ?? order.at(-1).outputs);
+    order.every((layer, i) => !i || layer.inputs === order[i - 1].outputs) &&
+    isDeclared(content.input_shape, order[0].inputs) &&
+    isDeclared(content.output_shape, order.at(-1).outputs);
   return [layers, ...unsorted].filter(isNew).filter(chains);
 }
 
@@ -55,7 +59,9 @@ const weightAt = (layer, rowMajor, out, k) => layer.weight[rowMajor ? out * laye
 // The largest difference from the example, and that as a share of the last layer's terms.
 function misfit({ layers, rowMajor }, activation, inputs, outputs) {
   let [difference, scale] = [0, 1e-30];
-  inputs.forEach((x, row) => {
+  const [width, results] = [layers[0].inputs, layers.at(-1).outputs];
+  for (let row = 0; row < Math.min(inputs.length / width, EXAMPLE_ROWS); row++) {
+    let x = inputs.slice(row * width, (row + 1) * width);
     layers.forEach((layer, i) => {
       x = Array.from(layer.bias, (sum, out) => {
         let terms = Math.abs(sum);
@@ -64,12 +70,13 @@ function misfit({ layers, rowMajor }, activation, inputs, outputs) {
           terms += Math.abs(value * weightAt(layer, rowMajor, out, k));
         });
         if (i < layers.length - 1) return activation.apply(sum);
-        [difference, scale] = [Math.max(difference, Math.abs(sum - outputs[row][out])), Math.max(scale, terms)];
+        difference = Math.max(difference, Math.abs(sum - outputs[row * results + out]));
+        scale = Math.max(scale, terms);
         return sum;
       });
     });
-  });
-  return { difference, share: difference / scale };
+  }
+  return { difference, share: Number.isFinite(scale) ? difference / scale : Infinity };
 }
 
 function chooseReading(content, activation, name, refuse) {
@@ -85,20 +92,17 @@ function chooseReading(content, activation, name, refuse) {
     console.warn(`${name} has no example, so its weights are read as column-major unchecked`);
     return { layers: chained[0], rowMajor: false };
   }
-  const widths = [chained[0][0].inputs, chained[0].at(-1).outputs];
-  const rows = inputs.length / widths[0];
-  if (
-    !Number.isInteger(rows) ||
-    outputs.length !== rows * widths[1] ||
-    ![...inputs, ...outputs].every(Number.isFinite)
-  ) {
+  // With no declared shapes, the orders may differ at their ends.
+  const matching = chained.filter((layers) => {
+    const rows = inputs.length / layers[0].inputs;
+    return Number.isInteger(rows) && outputs.length === rows * layers.at(-1).outputs;
+  });
+  if (!matching.length || !inputs.every(isFloat32) || !outputs.every(isFloat32)) {
+    const widths = [chained[0][0].inputs, chained[0].at(-1).outputs];
     refuse(`needs rows of ${widths[0]} finite numbers as "dummy_input", and as many of ${widths[1]} as "dummy_output"`);
   }
-  const example = [inputs, outputs].map((flat, i) =>
-    Array.from({ length: rows }, (_, row) => flat.slice(row * widths[i], (row + 1) * widths[i])),
-  );
-  const readings = [false, true].flatMap((rowMajor) => chained.map((layers) => ({ layers, rowMajor })));
-  for (const reading of readings) Object.assign(reading, misfit(reading, activation, ...example));
+  const readings = [false, true].flatMap((rowMajor) => matching.map((layers) => ({ layers, rowMajor })));
+  for (const reading of readings) Object.assign(reading, misfit(reading, activation, inputs, outputs));
   const found = TOLERANCES.map((tolerance) => readings.find(({ share }) => share <= tolerance)).find(Boolean);
   if (!found) {
     const nearest = Math.min(...readings.map(({ difference }) => difference)).toPrecision(3);
@@ -148,7 +152,7 @@ export function fromWebMlp(content, name) {
   const refuse = (why) => {
     throw new Error(`${name} ${why}`);
   };
-  const kind = String(content?.activations)
+  const kind = (typeof content?.activations === "string" ? content.activations : "")
     .trim()
     .toLowerCase()
     .replace(/^(relu|sigmoid)2$/, "$1");
@@ -165,7 +169,7 @@ export function fromWebMlp(content, name) {
     }
     return [`layer${i}`, packed];
   });
-  const widest = Math.max(...layers.flatMap((layer) => [layer.inputs, layer.outputs]));
+  const widest = layers.reduce((most, layer) => Math.max(most, layer.inputs, layer.outputs), 1);
   const largest = 4 * Math.max(1, Math.floor(2 ** 21 / roundUp(widest, 4))); // rows, for buffers of 32 MiB
   const kernels = [];
   const plans = [...new Set([16, 1024, 65536].map((batch) => Math.min(batch, largest)))].map((batch) => ({

@@ -15,16 +15,17 @@ import hashlib
 import json
 import math
 import os
-import shutil
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 import lazygrad as lg
+from lazygrad.nn.models.files import parse_object, replacing, write_text
 from lazygrad.nn.models.gpt2 import GPT2
-from lazygrad.nn.models.hub import write_text
 from lazygrad.nn.models.layout import CONFIG, WEIGHTS
-from lazygrad.nn.models.tokenizer import FILES as TOKENIZER_FILES
 from lazygrad.nn.models.tokenizer import Tokenizer
+from lazygrad.nn.models.tokenizer_files import FILES as TOKENIZER_FILES
 
 _VERSION = 1
 _METRICS, _PLOT, _BEST, _STATES = "metrics.jsonl", "loss.png", "best", "training-*.safetensors"
@@ -54,12 +55,16 @@ class RunFolder:
         return run
 
     def save(self, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any]) -> None:
-        """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores."""
+        """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores.
+
+        Weights that are not finite raise FloatingPointError, and the checkpoint is kept.
+        """
         _commit(self.path, model, tokenizer, {"state": state})
 
     def save_if_best(self, model: GPT2, tokenizer: Tokenizer, loss: float) -> bool:
         """Replace the model in `best_path` if `loss` is below `best_loss`, and say whether it was."""
-        if not loss < self.best_loss:
+        loss = float(loss)
+        if not -math.inf < loss < self.best_loss:
             return False
         _commit(self.best_path, model, tokenizer, {"loss": loss})
         self._best_loss = loss
@@ -88,8 +93,8 @@ class RunFolder:
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl, less a last one that a crash cut short."""
         file = self.path / _METRICS
-        lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        return [_row(line, f"line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
 
     def rewind(self, step: int) -> None:
         """Forget the metrics after `step`, which a resumed run is about to repeat."""
@@ -115,6 +120,13 @@ class RunFolder:
         return self.path / _PLOT
 
 
+def _row(line: bytes, place: str) -> dict[str, Any]:
+    row = parse_object(line, place)
+    if not isinstance(row.get("step"), int | float):
+        raise ValueError(f'{place} is damaged: it has no "step"')
+    return row
+
+
 def _state_name(weights: Path) -> str:
     with weights.open("rb") as file:
         return _STATES.replace("*", hashlib.file_digest(file, "sha256").hexdigest()[:16])
@@ -127,35 +139,21 @@ def _read(folder: Path) -> dict[str, Any]:
     file = folder / _state_name(folder / WEIGHTS)
     if not file.is_file():
         raise ValueError(f"{folder / WEIGHTS} is damaged or was replaced: no training state belongs to it")
-    saved: dict[str, Any] = lg.load(file, "numpy")
-    if saved["version"] > _VERSION:
-        raise ValueError(f"{file} has format version {saved['version']}, and needs a newer lazygrad")
-    return saved
+    match lg.load(file, "numpy"):
+        case {"version": int(version)} if version > _VERSION:
+            raise ValueError(f"{file} has format version {version}, and needs a newer lazygrad")
+        case {"version": 1, "state": state}:
+            return {"state": state}
+        case {"version": 1, "loss": int() | float() | lg.Tensor() as loss}:
+            return {"loss": loss}
+    raise ValueError(f"{file} is damaged: it lacks a version, or a state or a loss")
 
 
 def _commit(folder: Path, model: GPT2, tokenizer: Tokenizer, content: dict[str, Any]) -> None:
-    aside = folder / ".partial"
-    shutil.rmtree(aside, ignore_errors=True)  # what a killed save left
-    try:
+    for name, parameter in model.named_parameters():
+        if not np.isfinite(parameter.numpy()).all():
+            raise FloatingPointError(f"the model's {name} is not finite, so nothing in {folder} was replaced")
+    with replacing(folder, last=WEIGHTS, outdated=[_STATES, *TOKENIZER_FILES]) as aside:
         model.save_pretrained(aside)
         tokenizer.save_pretrained(aside)
-        state_name = _state_name(aside / WEIGHTS)
-        lg.save({"version": _VERSION, **content}, aside / state_name)
-        for file in sorted(aside.iterdir(), key=lambda file: file.name == WEIGHTS):
-            file.replace(folder / file.name)
-            _sync(folder)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
-    for file in folder.glob(_STATES):
-        if file.name != state_name:
-            file.unlink()
-
-
-def _sync(folder: Path) -> None:
-    """Put a folder's entries on disk, so that a power cut cannot reorder the renames. Windows has no call for it."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        lg.save({"version": _VERSION, **content}, aside / _state_name(aside / WEIGHTS))

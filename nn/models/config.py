@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 GELU_FORMS = {"gelu_new": "tanh", "gelu_pytorch_tanh": "tanh", "gelu_fast": "tanh", "gelu": "none"}
+
+
+def is_token(value: Any, vocab_size: int) -> bool:
+    try:
+        return bool(0 <= value < vocab_size and value == int(value))
+    except TypeError:
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +51,9 @@ class GPT2Config:
                 raise ValueError(f"{name} must be a number from 0 to 1, not {value!r}")
         if self.n_embd % self.n_head:
             raise ValueError(f"the width n_embd={self.n_embd} is not a multiple of n_head={self.n_head}")
-        if self.activation_function not in GELU_FORMS:
+        if not isinstance(self.activation_function, str) or self.activation_function not in GELU_FORMS:
             raise ValueError(f"activation_function {self.activation_function!r} is not one of {', '.join(GELU_FORMS)}")
-        if self.eos_token_id is not None and self.eos_token_id not in range(self.vocab_size):
+        if self.eos_token_id is not None and not is_token(self.eos_token_id, self.vocab_size):
             raise ValueError(f"eos_token_id {self.eos_token_id!r} is outside the vocabulary of {self.vocab_size}")
         if (self.tokenizer_size or 0) > self.vocab_size:
             raise ValueError(f"the tokenizer has {self.tokenizer_size} tokens, but the model only {self.vocab_size}")

@@ -148,7 +148,7 @@ class GPT2(nn.Module):
         Prompts given as lists may differ in length. Temperature 0 is greedy. Row `i` of a batch draws from
         `seed + i`, and with no seed from one that `manual_seed` decides. A row ends after `eos_token_id`, which fills
         the rest of it in a tensor. When the context is full, the oldest `window_stride` tokens (by default a quarter
-        of it) are dropped, with a warning. Dropout is never applied.
+        of it) are dropped, with a warning. Dropout is never applied. NaN logits raise RuntimeError.
         """
         options = Options(temperature, top_k, top_p, repetition_penalty, seed, eos_token_id, window_stride, use_cache)
         return generation.generate(self, ids, max_new_tokens, options)
@@ -176,7 +176,9 @@ class GPT2(nn.Module):
         ConnectionError. `overrides` replace fields of the config, such as `resid_pdrop`.
         """
         saved = layout.SavedModel(name)
-        model = cls(replace(saved.config, **overrides)).to(dtype or lg.float32)
+        config = replace(saved.config, **overrides)
+        saved.check_sizes(config)
+        model = cls(config).to(dtype or lg.float32)
         # The random start has not been computed yet, and once it is replaced it never will be.
         for key, parameter in model.named_parameters():
             parameter.data = saved.tensor(key, tuple(parameter.shape), parameter.dtype, device)

@@ -13,8 +13,8 @@ from pathlib import Path
 import lazygrad as lg
 from lazygrad import Tensor
 from lazygrad.nn import functional as F
+from lazygrad.nn.models.files import replacing, write_json, write_text
 from lazygrad.nn.models.gpt2 import GPT2
-from lazygrad.nn.models.hub import write_json, write_text
 from lazygrad.nn.models.tokenizer import Tokenizer
 
 CHUNK = 16  # tokens of a prompt that are read in one run
@@ -54,8 +54,9 @@ def export_text_page(model: GPT2, tokenizer: Tokenizer, folder: str | os.PathLik
 
     zeros = partial(lg.zeros, dtype=lg.int32, device=weight.device)
     examples = {"prompt": (zeros(1, CHUNK), zeros(()), zeros(())), "step": (zeros(1, 1), zeros(()))}
-    lg.export_web({"prompt": read, "step": read}, examples, folder)
     settings = {"title": title, "context": config.n_positions, "tokenizer": tokenizer._describe()}
-    write_json(Path(folder, "page.json"), settings, indent=None)
-    for source, name in (("gpt2_page.js", "page.js"), ("gpt2_page.html", "index.html")):
-        write_text(Path(folder, name), resources.files("lazygrad.nn.models").joinpath(source).read_text("utf-8"))
+    with replacing(Path(folder), last="index.html") as aside:
+        lg.export_web({"prompt": read, "step": read}, examples, aside)
+        write_json(aside / "page.json", settings, indent=None)
+        for source, name in (("gpt2_page.js", "page.js"), ("gpt2_page.html", "index.html")):
+            write_text(aside / name, resources.files("lazygrad.nn.models").joinpath(source).read_text("utf-8"))

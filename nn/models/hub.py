@@ -6,7 +6,6 @@ whether the hub is there at all, since huggingface_hub would go on retrying for 
 
 from __future__ import annotations
 
-import json
 import os
 import queue
 import re
@@ -95,10 +94,16 @@ class Source:
 
         try:
             return request()
+        except errors.GatedRepoError:
+            raise FileNotFoundError(
+                f"{self.name!r} is gated: ask for access on its page of the Hugging Face hub, and set HF_TOKEN"
+            ) from None
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             raise FileNotFoundError(
                 f"{self.name!r} is neither a folder nor a model that you can read on the Hugging Face hub"
             ) from None
+        except errors.OfflineModeIsEnabled:
+            raise self._unreachable("cannot be reached while HF_HUB_OFFLINE is set") from None
         except Exception as error:
             if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                 raise  # the disk, not the network
@@ -107,35 +112,10 @@ class Source:
             status = getattr(getattr(cause, "response", None), "status_code", None)
             if status == 404:
                 return None
+            if status in (401, 403):
+                raise self._unreachable(f"refused with HTTP {status}: check HF_TOKEN, or your login") from None
             why = str(cause).strip().partition("\n")[0] or type(cause).__name__
             raise self._unreachable(f"refused with HTTP {status}" if status else f"cannot be reached ({why})") from None
 
     def _unreachable(self, what: str) -> ConnectionError:
         return ConnectionError(f"{self.name!r} is not a folder, is not cached, and the Hugging Face hub {what}")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is damaged: it does not hold a JSON object")
-    return content
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file only once the new one is whole."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_json(path: Path, content: dict[str, Any], indent: int | None = 2) -> None:
-    write_text(path, json.dumps(content, indent=indent) + "\n")

@@ -19,6 +19,7 @@ from lazygrad.nn.models.tokenizer import Tokenizer
 IGNORE = -100  # the target that cross-entropy skips
 Batch = tuple[NDArray[np.int64], NDArray[np.int64]]
 
+_HEAD = 4096  # tokens at the start of a file that are checked as it is opened
 # No token runs from a visible character into the space after it, so text can be cut there.
 _LAST_CUT = re.compile(r".*\S(?=[ \n])", re.DOTALL)
 
@@ -40,6 +41,7 @@ class TokenData:
             else:
                 tokens = _tokenize(path, tokenizer, tokenizer.eos_token_id if self._parts else None)
             self._parts.append((str(path), tokens))
+            self._check(str(path), tokens[:_HEAD])
 
     def __len__(self) -> int:
         return sum(len(tokens) for _, tokens in self._parts)
@@ -55,11 +57,14 @@ class TokenData:
         section._vocabulary, section._parts = self._vocabulary, list(self._slices(start, stop))
         return section
 
+    def _check(self, name: str, tokens: NDArray[Any]) -> None:
+        if tokens.max() >= self._vocabulary:
+            raise ValueError(f"{name} holds the id {tokens.max()}, but the tokenizer has {self._vocabulary} tokens")
+
     def _read(self, start: int, count: int) -> NDArray[np.int64]:
         pieces = []
         for name, tokens in self._slices(start, start + count):
-            if tokens.max() >= self._vocabulary:
-                raise ValueError(f"{name} holds the id {tokens.max()}, but the tokenizer has {self._vocabulary} tokens")
+            self._check(name, tokens)
             pieces.append(tokens)
         return np.concatenate(pieces, dtype=np.int64)
 
@@ -108,7 +113,14 @@ def _map_token_file(path: Path) -> NDArray[Any]:
     size = path.stat().st_size
     if not size or size % 2:
         raise ValueError(f"{path} is not a file of uint16 token ids: it has {size} bytes")
-    return np.memmap(path, "<u2", "r")
+    tokens = np.memmap(path, "<u2", "r")
+    # Any bytes are some ids, so the usual mistakes would otherwise train on noise.
+    head = np.asarray(tokens[:_HEAD])
+    if len(head) >= 128 and head[0::2].any() and not head[1::2].any():
+        raise ValueError(f"{path} seems to hold 32-bit or 64-bit ids, as every other one is 0: save them as uint16")
+    if len(head) >= 128 and re.fullmatch(rb"[ -~\t\r\n]*", head.tobytes()):
+        raise ValueError(f"{path} seems to hold text, and a .bin file holds uint16 token ids: rename it")
+    return tokens
 
 
 def _whole_words(pieces: Iterable[str]) -> Iterator[str]:

@@ -1,26 +1,27 @@
 """Text to token ids and back: GPT-2's byte-pair encoding through tiktoken, or one token for each character.
 
-Both are stored as Hugging Face stores them, and tokenizer_config.json names the kind under "lazygrad_tokenizer".
+Both are written as Hugging Face stores them, and tokenizer_files.py reads them.
 """
 
 from __future__ import annotations
 
 import codecs
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lazygrad.nn.models.hub import Source, read_json, write_json, write_text
+from lazygrad.nn.models.files import replacing, write_json, write_text
+from lazygrad.nn.models.hub import Source
+from lazygrad.nn.models.tokenizer_files import ADDED, COMBINED, FILES, MERGES, SETTINGS, VOCAB, read_tables
 
 if TYPE_CHECKING:
     import tiktoken
 
 END_OF_TEXT = "<|endoftext|>"
-VOCAB, MERGES, ADDED, COMBINED = "vocab.json", "merges.txt", "added_tokens.json", "tokenizer.json"
-SETTINGS = "tokenizer_config.json"
-FILES = (VOCAB, MERGES, ADDED, COMBINED, SETTINGS)
 
 # Byte-pair encoding merges only within these pieces: contractions, words, numbers, other signs, and spaces.
 _PIECES = r"'(?:s|t|re|ve|m|ll|d)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -43,10 +44,18 @@ class Tokenizer:
     def from_pretrained(name: str | os.PathLike[str]) -> Tokenizer:
         """The tokenizer of a model in a folder or on the Hugging Face hub."""
         source = Source(name)
+        vocabulary, merges, added = read_tables(source)
         try:
-            return _load(source)
-        except (KeyError, TypeError, AttributeError, UnicodeError) as error:
-            raise ValueError(f"the tokenizer files of {source.name} are damaged: {error!r}") from None
+            if merges is None:
+                return _Characters(vocabulary)
+            tokenizer = _BytePairs(vocabulary, merges, added)
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the tokenizer of {source.name} is damaged: {error.object!r:.40} is no token") from None
+        except ValueError as error:
+            raise ValueError(f"the tokenizer of {source.name} {error}") from None
+        if lost := tokenizer._token_without_merge():
+            warnings.warn(f"the merges of {source.name} seem cut short: none makes the token {lost!r}", stacklevel=2)
+        return tokenizer
 
     @staticmethod
     def from_characters(text: Iterable[str]) -> Tokenizer:
@@ -86,15 +95,12 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write files that `from_pretrained` and transformers' `AutoTokenizer` both load."""
-        path = Path(folder)
-        path.mkdir(parents=True, exist_ok=True)
-        written = [*self._write(path), SETTINGS]
-        for stale in set(FILES) - set(written):
-            (path / stale).unlink(missing_ok=True)
         loader = "GPT2Tokenizer" if self.kind == "bpe" else "PreTrainedTokenizerFast"
-        write_json(path / SETTINGS, {"tokenizer_class": loader, "lazygrad_tokenizer": self.kind})
+        with replacing(Path(folder), last=SETTINGS, outdated=FILES) as aside:
+            self._write(aside)
+            write_json(aside / SETTINGS, {"tokenizer_class": loader, "lazygrad_tokenizer": self.kind})
 
-    def _write(self, folder: Path) -> list[str]:
+    def _write(self, folder: Path) -> None:
         raise NotImplementedError
 
     def _describe(self) -> dict[str, Any]:
@@ -117,13 +123,11 @@ class _Characters(Tokenizer):
             unknown = ", ".join(map(repr, sorted(set(text) - set(self._ids))[:10]))
             raise ValueError(f"the model's alphabet of {len(self)} characters does not have {unknown}") from None
 
-    def _write(self, folder: Path) -> list[str]:
-        write_json(folder / VOCAB, self._ids, indent=None)
+    def _write(self, folder: Path) -> None:
         model = {"type": "BPE", "vocab": self._ids, "merges": []}
-        write_json(
-            folder / COMBINED, {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
-        )
-        return [VOCAB, COMBINED]
+        combined = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}, "model": model}
+        write_json(folder / VOCAB, self._ids, indent=None)
+        write_json(folder / COMBINED, combined)
 
 
 class _BytePairs(Tokenizer):
@@ -131,89 +135,68 @@ class _BytePairs(Tokenizer):
 
     def __init__(self, vocabulary: dict[str, int], merges: Sequence[Sequence[str]], added: dict[str, int]) -> None:
         self._vocabulary, self._merges = vocabulary, merges
-        self._added = {text: token for text, token in added.items() if vocabulary.get(text) != token}
-        self._special = added | ({END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {})
-        self.eos_token_id = self._special.get(END_OF_TEXT)
+        added = added | ({END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {})
+        # Of added tokens that start at one place the longest wins, so we find them: tiktoken would take any.
+        self._added = dict(sorted(added.items(), key=lambda pair: -len(pair[0])))
+        self.eos_token_id = self._added.get(END_OF_TEXT)
         self._bytes = {
             token: spelled.translate(_UNSPELL).encode("latin-1")
             for spelled, token in vocabulary.items()
-            if spelled not in self._special
-        } | {token: text.encode() for text, token in self._special.items()}
+            if self._added.get(spelled) != token
+        }
+        for text, token in self._added.items():
+            if self._bytes.setdefault(token, text.encode()) != text.encode():
+                raise ValueError(f"is damaged: its added token {text!r} has the id {token}, which is another token's")
         # tiktoken numbers tokens by the order in which they merge, and a vocabulary may number them otherwise.
         single = [token for spelled, token in vocabulary.items() if len(spelled) == 1]
         if len({self._bytes[token] for token in single} & {bytes([byte]) for byte in range(256)}) < 256:
-            raise ValueError("the tokenizer is not a byte-level one like GPT-2's: some bytes have no token")
-        self._by_rank = list(dict.fromkeys([*single, *(vocabulary["".join(pair)] for pair in merges)]))
-        self._ranks = {self._bytes[token]: rank for rank, token in enumerate(self._by_rank)}
-        self._by_rank += self._special.values()
+            raise ValueError("is not a byte-level one like GPT-2's: some bytes have no token")
+        self._by_rank = list(dict.fromkeys([*single, *(vocabulary[a + b] for a, b in merges)]))
+
+    def _token_without_merge(self) -> str | None:
+        """A token that looks like the result of a merge that is missing."""
+        made = set(self._by_rank)
+        for spelled, token in self._vocabulary.items():
+            if token not in made and spelled not in self._added:
+                halves = ((spelled[:at], spelled[at:]) for at in range(1, min(len(spelled), 256)))
+                if any(self._vocabulary.get(a) in made and self._vocabulary.get(b) in made for a, b in halves):
+                    return spelled
+        return None
 
     @cached_property
     def _encoding(self) -> tiktoken.Encoding:
         import tiktoken
 
-        special = {text: rank for rank, text in enumerate(self._special, len(self._by_rank) - len(self._special))}
-        return tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=self._ranks, special_tokens=special)
+        ranks = {self._bytes[token]: rank for rank, token in enumerate(self._by_rank)}
+        return tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens={})
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, self._added))})")
 
     def encode(self, text: str) -> list[int]:
-        return list(map(self._by_rank.__getitem__, self._encoding.encode(text, allowed_special="all")))
+        if not isinstance(text, str):
+            raise TypeError(f"encode: expected a string, not {type(text).__name__}")
+        ids: list[int] = []
+        for place, part in enumerate(self._added_pattern.split(text) if self._added else [text]):
+            ids += [self._added[part]] if place % 2 else map(self._by_rank.__getitem__, self._ranks_of(part))
+        return ids
+
+    def _ranks_of(self, text: str) -> list[int]:
+        try:
+            # Not encode_ordinary, which panics where this raises.
+            return self._encoding.encode(text, disallowed_special=())
+        except ValueError as error:
+            raise ValueError(f"cannot tokenize a million or more white-space characters in a row ({error})") from None
 
     def _describe(self) -> dict[str, Any]:
-        ranked = self._by_rank[: len(self._by_rank) - len(self._special)]
-        return super()._describe() | {"ranked": ranked, "special": list(self._special.items())}
+        return super()._describe() | {"ranked": self._by_rank, "special": list(self._added.items())}
 
-    def _write(self, folder: Path) -> list[str]:
+    def _write(self, folder: Path) -> None:
         write_json(folder / VOCAB, self._vocabulary, indent=None)
         write_text(folder / MERGES, "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in self._merges))
-        if not self._added:
-            return [VOCAB, MERGES]
-        write_json(folder / ADDED, self._added)
-        return [VOCAB, MERGES, ADDED]
-
-
-def _load(source: Source) -> Tokenizer:
-    if not (source.at_hand(VOCAB) or source.at_hand(COMBINED)):
-        # The vocabulary comes last, so once it is cached the others are too.
-        _ = source.fetch(ADDED), source.fetch(MERGES), source.fetch(VOCAB) or source.fetch(COMBINED)
-    vocab, merges, added, combined, settings = map(source.at_hand, FILES)
-    kind = read_json(settings).get("lazygrad_tokenizer") if settings else None
-    if kind not in (None, "char", "bpe"):
-        raise ValueError(f"{source.name} has a tokenizer of kind {kind!r}, which needs a newer lazygrad")
-    vocabulary = read_json(vocab) if vocab else {}
-    if vocabulary and (kind == "char" or (merges is None and all(len(token) == 1 for token in vocabulary))):
-        return _Characters(vocabulary)
-    if combined:
-        return _load_combined(combined)
-    merges = merges or (source.fetch(MERGES) if vocab else None)
-    if merges is None or vocab is None:
-        raise FileNotFoundError(f"{source.name} has no tokenizer: that takes {VOCAB} and {MERGES}, or {COMBINED}")
-    lines = merges.read_text(encoding="utf-8-sig").split("\n")
-    pairs = [line.split(" ") for line in lines if line and not line.startswith("#version")]
-    return _BytePairs(vocabulary, pairs, read_json(added) if added else {})
-
-
-def _load_combined(path: Path) -> Tokenizer:
-    content = read_json(path)
-    model, splitter = content["model"], content.get("pre_tokenizer") or {}
-    plain = splitter.get("type") == "ByteLevel" and splitter.get("use_regex", True) and not content.get("normalizer")
-    if not plain or splitter.get("add_prefix_space") or "merges" not in model:
-        raise ValueError(f"{path} describes a tokenizer that splits text in another way than GPT-2's")
-    pairs = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
-    return _BytePairs(model["vocab"], pairs, _added_tokens(content))
-
-
-def _added_tokens(combined: dict[str, Any]) -> dict[str, int]:
-    return {token["content"]: token["id"] for token in combined.get("added_tokens", ())}
-
-
-def size_at_hand(source: Source) -> int | None:
-    """How many ids a model's tokenizer has, if that can be told without the network."""
-    vocab, added, combined = map(source.at_hand, (VOCAB, ADDED, COMBINED))
-    try:
-        if combined:
-            content = read_json(combined)
-            ids = [*content["model"]["vocab"].values(), *_added_tokens(content).values()]
-        else:
-            ids = [token for path in (vocab, added) if vocab and path for token in read_json(path).values()]
-        return int(max(ids)) + 1
-    except (KeyError, TypeError, AttributeError, ValueError):
-        return None  # loading the tokenizer says what is wrong, and the weights are of use without it
+        added = dict(self._added)
+        if END_OF_TEXT in self._vocabulary:
+            del added[END_OF_TEXT]
+        if added:
+            write_json(folder / ADDED, added)

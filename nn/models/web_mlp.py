@@ -8,6 +8,7 @@ file says nothing of either, but it holds an example, which tells the readings a
 from __future__ import annotations
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygrad.nn.models.hub import write_text
+from lazygrad.nn.models.files import write_text
 from lazygrad.nn.models.text import read_text
 
 Array = NDArray[Any]
@@ -32,8 +33,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 ALIASES = {"relu2": "relu", "sigmoid2": "sigmoid"}
 TOLERANCES = (2e-6, 1e-4)  # of the size of the last layer's terms. A close fit is preferred to a loose one
 NAME_STEPS = (2, 1, 3)  # between the names of linear layers: 2 where an activation follows each
+EXAMPLE_ROWS = 16  # the most that are checked, since each takes a pass over the weights
+_EXAMPLE = ("dummy_input", "dummy_output")
 
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+# What is never closed matches too, or the search would start again inside it and take quadratic time.
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//[^\n]*|/\*.*?\*/|(/\*.*)', re.DOTALL)
 
 
 class Layer(NamedTuple):
@@ -96,6 +100,8 @@ def read(path: Path) -> tuple[list[Layer], str]:
         layers, doubt = _choose_reading(content, activation)
     except _Refused as why:
         raise ValueError(f"{path} {why}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply") from None
     if doubt:
         warnings.warn(f"{path} {doubt}", stacklevel=3)
     return layers, activation
@@ -103,24 +109,30 @@ def read(path: Path) -> tuple[list[Layer], str]:
 
 def _parse(text: str) -> Any:
     def blank(match: re.Match[str]) -> str:
-        return match[0] if match[0].startswith('"') else re.sub(r"[^\n]", " ", match[0])
+        return match[0] if match[0].startswith('"') or match[1] else re.sub(r"[^\n]", " ", match[0])
 
     try:
         return json.loads(_STRING_OR_COMMENT.sub(blank, text))
     except json.JSONDecodeError as error:
         raise _Refused(f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
+    except ValueError:
+        raise _Refused("holds an integer of thousands of digits") from None
 
 
 def _numbers(values: Any) -> Array | None:
-    """Nested lists of finite numbers as a flat array, or None for anything else."""
-    try:
-        array = np.array(values)
-    except ValueError:
+    """A list of numbers that are finite in float32, as an array, or None for anything else."""
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, float}:
         return None
-    if not isinstance(values, list) or array.dtype.kind not in "fiu":
+    try:
+        array = np.array(values, np.float64)
+    except OverflowError:
         return None
     with np.errstate(over="ignore"):
-        return array.reshape(-1) if np.isfinite(array.astype(np.float32)).all() else None
+        return array if np.isfinite(array.astype(np.float32)).all() else None
+
+
+def _flat(rows: Any) -> list[Any]:
+    return [value for row in rows for value in _flat(row)] if isinstance(rows, list) else [rows]
 
 
 def _layer(entry: Any, number: int) -> Layer:
@@ -130,7 +142,7 @@ def _layer(entry: Any, number: int) -> Layer:
 
     def numbers(key: str, count: int) -> Array:
         array = _numbers(entry.get(key))
-        if array is None or array.size != count or len(entry[key]) != count:
+        if array is None or array.size != count:
             raise _Refused(f'needs {count} finite numbers as the "{key}" of layer {number}')
         return array.astype(np.float32)
 
@@ -143,7 +155,8 @@ def _orders(content: dict[str, Any], listed: list[Layer]) -> list[list[Layer]]:
     places = [tuple(range(len(listed)))]
     for step in NAME_STEPS:
         names = [str(i * step) for i in range(len(listed))]
-        places.append(tuple(map(sorted(names).index, names)))
+        place_of = {name: place for place, name in enumerate(sorted(names))}
+        places.append(tuple(place_of[name] for name in names))
 
     def is_declared(key: str, size: int) -> bool:
         return not isinstance(content.get(key), list) or content[key][-1:] in ([size], [None], [])
@@ -157,6 +170,22 @@ def _orders(content: dict[str, Any], listed: list[Layer]) -> list[list[Layer]]:
     ]
 
 
+def _ends(layers: Sequence[Layer]) -> tuple[int, int]:
+    return layers[0].weight.shape[1], layers[-1].weight.shape[0]
+
+
+def _rows_match(layers: Sequence[Layer], inputs: int, outputs: int) -> bool:
+    """Whether an example with so many numbers is whole rows for these layers."""
+    row_in, row_out = _ends(layers)
+    return inputs % row_in == 0 and outputs == inputs // row_in * row_out
+
+
+def _misfit(layers: Sequence[Layer], activation: str, x: Array, y: Array) -> tuple[float, float]:
+    """The largest difference from the example, and the size of the terms that it is measured against."""
+    result, scale = _evaluate(layers, activation, x.reshape(-1, _ends(layers)[0])[:EXAMPLE_ROWS])
+    return float(np.abs(result.reshape(-1) - y[: result.size]).max()), scale
+
+
 def _choose_reading(content: dict[str, Any], activation: str) -> tuple[list[Layer], str | None]:
     """The layers, and what to warn of."""
     listed = [_layer(entry, number) for number, entry in enumerate(content["layers"])]
@@ -164,24 +193,27 @@ def _choose_reading(content: dict[str, Any], activation: str) -> tuple[list[Laye
     if not orders:
         shapes = ", ".join(str(list(layer.weight.shape)) for layer in listed)
         raise _Refused(f"has layers of shapes {shapes}, which do not lead from its input_shape to its output_shape")
-    x, y = (_numbers([] if content.get(key) is None else content[key]) for key in ("dummy_input", "dummy_output"))
+    example: list[Any] = [[] if content.get(key) is None else content[key] for key in _EXAMPLE]
+    x, y = (_numbers(_flat(rows)) for rows in example)
     if x is not None and y is not None and not x.size and not y.size:
         if len(orders) > 1:
             raise _Refused("has no example, and the order of its layers cannot be told from their shapes")
         return orders[0], "has no example, so its weights are read as column-major unchecked"
-    inputs, outputs = orders[0][0].weight.shape[1], orders[0][-1].weight.shape[0]
-    if x is None or y is None or x.size % inputs or y.size != x.size // inputs * outputs:
+    inputs, outputs = _ends(orders[0])
+    if x is not None and y is not None:  # with no declared shapes, the orders may differ at their ends
+        orders = [order for order in orders if _rows_match(order, x.size, y.size)]
+    if x is None or y is None or not orders:
         raise _Refused(
             f'needs rows of {inputs} finite numbers as "dummy_input", and as many of {outputs} as "dummy_output"'
         )
 
     row_major = [[Layer(w.flatten("F").reshape(w.shape), b) for w, b in order] for order in orders]
     readings = orders + row_major
-    results = [_evaluate(reading, activation, x.reshape(-1, inputs)) for reading in readings]
-    misfits = [(float(np.abs(result.reshape(-1) - y).max()), scale) for result, scale in results]
+    with np.errstate(all="ignore"):
+        misfits = [_misfit(reading, activation, x, y) for reading in readings]
     for tolerance in TOLERANCES:
         for number, (difference, scale) in enumerate(misfits):
-            if difference <= tolerance * scale:
+            if difference <= tolerance * scale < math.inf:
                 doubt = "fits its example only with row-major weights, which web-mlp itself would misread"
                 return readings[number], doubt if number >= len(orders) else None
     raise _Refused(

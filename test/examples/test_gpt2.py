@@ -145,6 +145,9 @@ def test_bad_input_gets_one_line(cli, model, words, message):
     assert not Path("out").exists()
 
 
+REFUSALS = {"gated": (403, "GatedRepo"), "forbidden": (403, "Forbidden"), "busy": (503, "Busy")}
+
+
 class FakeHub(BaseHTTPRequestHandler):
     """Serves the folder "model" as the repository some/model."""
 
@@ -153,9 +156,10 @@ class FakeHub(BaseHTTPRequestHandler):
         file = self.server.folder / self.path.rpartition("/")[2]
         known = self.path.startswith("/some/model/resolve/")
         self.body = file.read_bytes() if known and file.is_file() else b""
-        self.send_response(200 if self.body else 404)
+        status, code = REFUSALS.get(self.path.split("/")[2], (404, "RepoNotFound"))
+        self.send_response(200 if self.body else status)
         if not known:  # a missing file gets a bare 404, as from a mirror
-            self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("X-Error-Code", code)
         self.send_header("X-Repo-Commit", "0" * 40)
         self.send_header("ETag", f'"{file.stem}"')
         self.send_header("Content-Length", str(len(self.body)))
@@ -169,26 +173,43 @@ class FakeHub(BaseHTTPRequestHandler):
         pass
 
 
-def generate_from_hub(port, name):
+def with_hub(port):
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": "hub", "HF_HUB_CACHE": "hub", "HF_HUB_OFFLINE": "0"}
-    quiet = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_TOKEN": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return run_apart(command(f"generate --model {name} --prompt the --max-new-tokens 3 --seed 0"), **hub, **quiet)
+    return hub | {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_TOKEN": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def test_a_hub_model_is_fetched_once(model):
-    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as hub:
-        hub.folder, hub.requests = Path("model").resolve(), []
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        try:
-            missing = generate_from_hub(hub.server_port, "some/other")
-            first = generate_from_hub(hub.server_port, "some/model")
-            hub.requests.clear()
-            second = generate_from_hub(hub.server_port, "some/model")
-        finally:
-            hub.shutdown()
-    assert missing.returncode == 1 and "neither a folder nor a model" in missing.stderr
+def generate_from_hub(port, name, **variables):
+    arguments = command(f"generate --model {name} --prompt the --max-new-tokens 3 --seed 0")
+    return run_apart(arguments, **with_hub(port) | variables)
+
+
+@pytest.fixture
+def hub(model):
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
+        server.folder, server.requests = Path("model").resolve(), []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_model_is_fetched_once(hub):
+    offline = generate_from_hub(hub.server_port, "some/model", HF_HUB_OFFLINE="1")
+    assert (offline.returncode, hub.requests) == (3, []) and "while HF_HUB_OFFLINE is set" in offline.stderr
+    first = generate_from_hub(hub.server_port, "some/model")
+    hub.requests.clear()
+    second = generate_from_hub(hub.server_port, "some/model")
     assert (first.returncode, second.returncode, hub.requests) == (0, 0, []), first.stderr
     assert first.stdout == second.stdout and first.stdout.startswith("the")
+
+
+def test_each_refusal_of_the_hub_says_why(hub):
+    says = {"other": "neither a folder nor a model", "gated": "is gated", "forbidden": "HF_TOKEN", "busy": "HTTP 503"}
+    program = "import sys; from lazygrad.examples.gpt2 import main\n"
+    program += "for name in sys.argv[1:]: print(main(['generate', '--model', 'some/' + name]))"
+    done = run_apart([sys.executable, "-c", program, *says], **with_hub(hub.server_port))
+    errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+    assert done.stdout.split() == ["1", "1", "3", "3"], done.stderr
+    assert all(words in line for words, line in zip(says.values(), errors, strict=True)), errors
 
 
 @pytest.mark.parametrize("fault", ["refuses", "hangs"])
@@ -296,7 +317,9 @@ def test_a_stopped_run_goes_on_as_if_never_stopped(cli, how):
     with subprocess.Popen(arguments, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as process:
         try:
             wait_for(lambda: len(logged("run")) > 2, process)
-            wait_for(lambda: how == "SIGINT" or Path("run/.partial/config.json").exists(), process)  # in mid-save
+            wait_for(
+                lambda: how == "SIGINT" or Path("run/.lazygrad-partial/config.json").exists(), process
+            )  # in mid-save
             process.send_signal(getattr(signal, how))
             assert process.wait(120) == (130 if how == "SIGINT" else -9)
         finally:

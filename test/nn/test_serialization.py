@@ -1,10 +1,13 @@
+import functools
 import json
 import math
+import os
 import pickle
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from support.damage import joined
 
 import lazygrad as lg
 from lazygrad import nn
@@ -94,4 +97,46 @@ def test_bad_files_say_what_is_wrong(path):
         lg.load(path)
     safetensors.numpy.save_file({}, path, {"lazygrad": '{"version": 2}'})
     with pytest.raises(ValueError, match="newer lazygrad"):
+        lg.load(path)
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: [inner], range(depth), 1)
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    lg.save(nested(300), path)
+    loop = []
+    loop.append(loop)
+    for state, message in [(loop, "holds itself"), (nested(10**5), "nested"), ("\0" * 15_000_000, "100 MB")]:
+        with pytest.raises(ValueError, match=message):
+            lg.save(state, path)
+    assert lg.load(path) == nested(300)
+
+
+def test_any_string_can_be_a_key(path):
+    lg.save({"\ud800": lg.ones(1), "\\ud800": lg.zeros(1), "__metadata__": lg.ones(2)}, path)
+    assert [(k, v.tolist()) for k, v in lg.load(path).items()] == [
+        ("\ud800", [1]), ("\\ud800", [0]), ("__metadata__", [1, 1])
+    ]  # fmt: skip
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
+def test_only_a_regular_file_is_replaced(path):
+    os.mkfifo(path)
+    with pytest.raises(OSError, match="not a regular file"):
+        lg.save(1, path)
+    with pytest.raises(OSError, match="not a regular file"):
+        nn.models.MLP([1, 1]).save_web_mlp(path)
+    assert path.is_fifo()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "size", "error"),
+    [("F8_E4M3", [1], 1, ValueError), ("I64", [1], 8, OverflowError), ("U8", [1] * 99, 1, ValueError)],
+)
+def test_a_tensor_that_does_not_fit_is_named(path, dtype, shape, size, error):
+    header = {"odd": {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}}
+    path.write_bytes(joined(json.dumps(header), b"\x7e" * size))
+    with pytest.raises(error, match=r"odd in .*state"):
         lg.load(path)

@@ -1,14 +1,16 @@
 import errno
 import itertools
+import math
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support.language_models import TEXT, small_gpt2
+from support.language_models import TEXT, small_gpt2, write_small_bpe
 
 import lazygrad as lg
-from lazygrad.nn.models import GPT2, RunFolder, Tokenizer
+from lazygrad.nn.models import GPT2, RunFolder, Tokenizer, layout
 
 TOKENIZER = Tokenizer.from_characters(TEXT)
 
@@ -27,7 +29,7 @@ def whole_step(folder):
     return state["step"]
 
 
-def before_each_file_operation(monkeypatch, action):
+def before_each_file_operation(monkeypatch, action, names=("replace", "unlink", "fsync")):
     busy = []
 
     def watched(original):
@@ -42,7 +44,7 @@ def before_each_file_operation(monkeypatch, action):
 
         return call
 
-    for name in ("replace", "unlink", "fsync"):
+    for name in names:
         monkeypatch.setattr(os, name, watched(getattr(os, name)))
 
 
@@ -132,3 +134,70 @@ def test_metrics_rewind_past_a_torn_line(tmp_path):
     assert run.metrics() == [{"step": 1, "loss": 3.0}, {"step": 2, "loss": None}, {"step": 3, "val_loss": 2.0}]
     pytest.importorskip("matplotlib")
     assert run.plot().read_bytes().startswith(b"\x89PNG")
+
+
+def test_weights_that_are_not_finite_replace_nothing(tmp_path):
+    run, model = RunFolder.create(tmp_path), small_gpt2()
+    save(run, 1)
+    assert run.save_if_best(model, TOKENIZER, 2.0)
+    assert not any(run.save_if_best(model, TOKENIZER, loss) for loss in (math.nan, -math.inf))
+    model.wpe.weight.data[3, 3] = math.nan
+    with pytest.raises(FloatingPointError, match=r"wpe\.weight is not finite"):
+        run.save(model, TOKENIZER, {"step": 2})
+    with pytest.raises(FloatingPointError):
+        run.save_if_best(model, TOKENIZER, 1.0)
+    assert whole_step(tmp_path) == 1 and RunFolder(tmp_path).best_loss == 2
+
+
+def sizes(folder):
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("kind", ["model", "tokenizer"])
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()], ids=repr)
+def test_a_failed_save_pretrained_leaves_all_old_files_or_all_new(tmp_path, monkeypatch, kind, failure):
+    old, new = small_gpt2(n_layer=1), small_gpt2(n_layer=1, n_head=4, vocab_size=9)
+    if kind == "tokenizer":
+        old, new = write_small_bpe(tmp_path / "bpe"), TOKENIZER
+    folder, outcomes = tmp_path / "saved", []
+    for moment in itertools.count():
+        shutil.rmtree(folder, ignore_errors=True)
+        old.save_pretrained(folder)
+        before, calls = sizes(folder), itertools.count()
+
+        def fail(calls=calls, moment=moment):
+            if next(calls) == moment:
+                raise failure
+
+        with monkeypatch.context() as patch:
+            before_each_file_operation(patch, fail, ["fsync", "replace"])
+            try:
+                new.save_pretrained(folder)
+                break
+            except type(failure):
+                outcomes.append(sizes(folder))
+    assert sizes(folder) != before and before in outcomes
+    assert all(outcome in (before, sizes(folder)) for outcome in outcomes)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="other systems do not lock the folder")
+def test_two_writers_take_turns(tmp_path):
+    """Threads stand in for processes, since the lock belongs to an open file."""
+    run = RunFolder.create(tmp_path)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda step: save(run, step), range(12)))
+    assert whole_step(tmp_path) in range(12) and not list(tmp_path.glob(".*"))
+
+
+def test_a_model_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monkeypatch):
+    small_gpt2().save_pretrained(tmp_path)
+    other, read = small_gpt2(), layout.SavedModel.tensor
+
+    def read_and_replace(*args):
+        tensor = read(*args)
+        other.save_pretrained(tmp_path)
+        return tensor
+
+    monkeypatch.setattr(layout.SavedModel, "tensor", read_and_replace)
+    with pytest.raises(OSError, match="replaced while the model was being read"):
+        GPT2.from_pretrained(tmp_path)

@@ -141,6 +141,12 @@ def test_loading_computes_nothing(device, folder):
         ({"n_embd": 32}, r"wte.weight has shape \(50, 16\)"),
         ({"n_head": 3}, "not a multiple"),
         ({"n_head": "two"}, "config.json: n_head"),
+        ({"n_layer": 10**15}, "lack h.2"),
+        ({"vocab_size": 10**18}, "wte.weight has shape"),
+        ({"n_positions": 10**12}, "wpe.weight has shape"),
+        ({"n_inner": 10**12}, "c_fc.weight has shape"),
+        ({"is_causal": False}, "is_causal"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
         ({"model_type": "llama"}, "llama"),
         ({"activation_function": "relu"}, "relu"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -149,6 +155,20 @@ def test_loading_computes_nothing(device, folder):
 def test_a_config_that_does_not_fit_is_refused(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(ValueError, match=message):
+        GPT2.from_pretrained(folder)
+
+
+def test_transformers_other_names_for_the_sizes(torch, folder):
+    edit_config(folder, num_attention_heads=4, eos_token_id=[7, 8])
+    theirs = transformers_module().GPT2LMHeadModel.from_pretrained(folder)(torch.tensor(IDS)).logits
+    ours = GPT2.from_pretrained(folder)
+    assert (ours.config.n_head, ours.config.eos_token_id) == (4, 7)
+    np.testing.assert_allclose(ours(lg.tensor(IDS)).numpy(), theirs.detach().numpy(), atol=1e-4)
+
+
+def test_a_weight_under_two_names_is_refused(folder):
+    edit_weights(folder, lambda old: old | {"ln_f.bias": old["transformer.ln_f.weight"]})
+    with pytest.raises(ValueError, match=r"ln_f\.bias twice"):
         GPT2.from_pretrained(folder)
 
 

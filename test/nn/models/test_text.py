@@ -1,6 +1,7 @@
 """Tokenizers, text files and token data."""
 
 import codecs
+import json
 
 import numpy as np
 import pytest
@@ -52,6 +53,35 @@ def test_we_read_transformers_files_with_added_tokens(torch, tmp_path):
     for folder in "bc":
         ours = Tokenizer.from_pretrained(tmp_path / folder)
         assert ours.encode("[PAD]" + AWKWARD) == theirs.encode("[PAD]" + AWKWARD) and len(ours) == len(theirs)
+
+
+def test_added_tokens_in_the_settings_match_longest_first(torch, tmp_path):
+    write_small_bpe(tmp_path)
+    added = {str(260 + n): {"content": "<" + "a>" * (n + 1), "special": False} for n in range(6)}
+    settings = {"tokenizer_class": "GPT2Tokenizer", "added_tokens_decoder": added}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    text = "é" + "".join(token["content"] for token in added.values())
+    ours = Tokenizer.from_pretrained(tmp_path).encode(text)
+    assert ours == transformers_module().AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert ours[2:] == list(range(260, 266))
+
+
+def test_tokenizer_files_that_would_give_other_ids_say_so(tmp_path):
+    write_small_bpe(tmp_path)
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ t\nh e\n", encoding="utf-8")
+    with pytest.warns(UserWarning, match="cut short: none makes the token 'Ġthe'"):
+        Tokenizer.from_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    with pytest.raises(ValueError, match="add_prefix_space"):
+        Tokenizer.from_pretrained(tmp_path)
+
+
+def test_text_that_strains_tiktoken(tmp_path):
+    tokenizer = write_small_bpe(tmp_path)
+    assert tokenizer.decode(tokenizer.encode("he" * 100_000 + " " * 100_000)) == "he" * 100_000 + " " * 100_000
+    assert tokenizer.decode(tokenizer.encode("a\ud800<|endoftext|>")) == "a\ufffd<|endoftext|>"
+    with pytest.raises(ValueError, match="white-space characters in a row"):
+        tokenizer.encode(" " * 1_100_000 + "a")
 
 
 def test_an_emoji_streams_as_a_whole_character(tmp_path):
@@ -137,6 +167,8 @@ def test_bad_data_is_named(tmp_path):
         ("other.txt", b"abc", "other.txt: .*'c'"),
         ("odd.bin", b"abc", "odd.bin is not"),
         ("large.bin", b"\x09\x00" * 9, "large.bin holds the id 9"),
+        ("wide.bin", np.ones(99, "<u4").tobytes(), "wide.bin seems to hold 32-bit"),
+        ("text.bin", b"ab ba\n" * 99, "text.bin seems to hold text"),
         ("short.txt", b"abab", "too few"),
     ]:
         (tmp_path / name).write_bytes(content)

@@ -1,0 +1,54 @@
+"""The files in frozen/ are version 1 of each stored format. They must go on opening, so never write them anew."""
+
+import math
+import shutil
+
+import pytest
+from support.browser import call
+from support.damage import FROZEN
+
+import lazygrad as lg
+from lazygrad.examples import gpt2
+from lazygrad.nn.models import GPT2, MLP, RunFolder, Tokenizer
+
+
+def test_a_saved_state():
+    state = lg.load(FROZEN / "state.safetensors")
+    assert state[3] == (None, "é", -math.inf, 0.1, True)
+    assert state["weight"].tolist() == [[1.5, -2], [0.25, 8]] and state["weight"].requires_grad
+    narrow = [(tensor.dtype, tensor.tolist()) for tensor in state["narrow"]]
+    assert narrow == [(lg.bfloat16, [0.5, 3]), (lg.bool, [True, False]), (lg.int64, 7)]
+    state["tied"].zero_()
+    assert state["weight"].tolist() == [[0, 0], [0, 0]]
+
+
+def test_a_model_and_its_tokenizer():
+    ids = Tokenizer.from_pretrained(FROZEN / "run/best").encode("ab")
+    logits = GPT2.from_pretrained(FROZEN / "run/best")(lg.tensor([ids]))[0, 0].tolist()
+    assert ids == [2, 3] and logits == pytest.approx([0.166867, -0.128485, 0.201674, 0.347106, 0.036646], abs=1e-5)
+
+
+def test_a_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FROZEN, tmp_path / "copy"))
+    monkeypatch.setattr(RunFolder, "plot", lambda run: None)
+    assert RunFolder("run").best_loss == pytest.approx(1.601557, abs=1e-6)
+    assert gpt2.main(["train", "--resume", "run", "--steps", "6"]) == 0
+    losses = [row["loss"] for row in RunFolder("run").metrics() if "loss" in row]
+    assert losses == pytest.approx([1.614261, 1.599392, 1.664329, 1.613921, 1.610017, 1.592937], abs=1e-4)
+
+
+def test_a_web_mlp_file():
+    assert MLP.from_web_mlp(FROZEN / "mlp.json")(lg.tensor([0.5, -1])).item() == pytest.approx(-0.72325, abs=1e-5)
+
+
+def test_an_export_runs_under_todays_module(page, tmp_path):
+    """It adds a row of [[1, 2], [3, 4], [5, 6]] to a total that starts at [10, 20]."""
+    lg.export_web(lambda x: x + 1, lg.tensor(0.0), tmp_path / "new")
+    shutil.copytree(FROZEN / "web", tmp_path / "old")
+    code = """
+      const model = await (await import("./new/lazygrad.js")).load("old");
+      return [await model.run(Int32Array.of(2)), await model.run(Int32Array.of(0))];"""
+    assert [total.tolist() for total in call(page, code)] == [[15, 26], [16, 28]]
+    assert "index 3 is out of range" in call(
+        page, f"return failure(async () => {{ {code.replace('of(2)', 'of(3)')} }})"
+    )
