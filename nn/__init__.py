@@ -7,16 +7,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lazygrad.nn import functional, init, utils
-from lazygrad.nn.layers.activation import GELU, Dropout
-from lazygrad.nn.layers.attention import MultiheadAttention
-from lazygrad.nn.layers.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d
-from lazygrad.nn.layers.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
-from lazygrad.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from lazygrad.nn.layers.elementwise import (
+from lazygrad.nn.layers.activation import (
     ELU,
+    GELU,
     GLU,
-    Dropout1d,
-    Dropout2d,
     Hardsigmoid,
     Hardswish,
     Hardtanh,
@@ -34,6 +28,11 @@ from lazygrad.nn.layers.elementwise import (
     Softplus,
     Tanh,
 )
+from lazygrad.nn.layers.attention import MultiheadAttention
+from lazygrad.nn.layers.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d
+from lazygrad.nn.layers.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
+from lazygrad.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from lazygrad.nn.layers.dropout import Dropout, Dropout1d, Dropout2d
 from lazygrad.nn.layers.images import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

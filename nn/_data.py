@@ -90,6 +90,8 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: lg.Generator
         counts = [math.floor(total * share) for share in lengths]
         for position in range(total - sum(counts)):
             counts[position % len(counts)] += 1
+    elif counts != list(lengths):
+        raise ValueError(f"random_split: the lengths {list(lengths)} are neither counts nor fractions that add up to 1")
     if sum(counts) != total or min(counts) < 0:
         raise ValueError(f"random_split: the lengths {list(lengths)} do not add up to 1 or to the {total} items")
     order = iter(_shuffled(total, generator))
@@ -243,6 +245,13 @@ class DataLoader(Generic[Item]):
             batch_sampler = BatchSampler(dataset if self._streams else sampler, self.batch_size, drop_last)
         self.batch_sampler = batch_sampler
         self.collate_fn = collate_fn or (_converted if batch_sampler is None else default_collate)
+        self._built = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The batch sampler has been built from these, so a change would do nothing.
+        if name in ("batch_size", "drop_last", "sampler") and "_built" in vars(self) and value != vars(self)[name]:
+            raise ValueError(f"DataLoader: {name} cannot be changed: make a new loader")
+        super().__setattr__(name, value)
 
     def _source(self) -> Any:
         """Yields, for each batch, its indices or else its items."""

@@ -6,11 +6,13 @@ The dicts have PyTorch's names, since scripts replace a layer by writing to `_mo
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import lazygrad as lg
 from lazygrad import Tensor, hooks
+from lazygrad.nn._conversion import convert, device_and_dtype
 from lazygrad.nn._handles import HookHandle
 from lazygrad.nn.parameter import Parameter, clear_gradients
 
@@ -152,16 +154,19 @@ class Module:
 
     def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
         """This module and all below it, parents first, with their dotted names."""
-        seen, stack = set(), [(prefix, self)]
+        seen = set()
+        stack: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]
         while stack:
-            path, module = stack.pop()
+            path, module, above = stack.pop()
             if remove_duplicate and id(module) in seen:
                 continue
+            if id(module) in above:
+                raise RecursionError(f"a module holds itself, as {path!r}: keep that reference in a list or a weakref")
             seen.add(id(module))
             yield path, module
             for name, child in reversed(module._modules.items()):
                 if child is not None:
-                    stack.append((_join(path, name), child))
+                    stack.append((_join(path, name), child, () if remove_duplicate else (*above, id(module))))
 
     def modules(self) -> Iterator[Module]:
         """This module and all below it, each once."""
@@ -272,6 +277,9 @@ class Module:
 
     def _state(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for path, module in self.named_modules(remove_duplicate=False):
+            if hasattr(type(module), "get_extra_state") or (path and type(module).state_dict is not Module.state_dict):
+                advice = "lazygrad calls neither get_extra_state nor a submodule's state_dict"
+                warnings.warn(f"only {type(module).__name__}'s tensors are in the state dict: {advice}", stacklevel=4)
             kept = {name: b for name, b in module._buffers.items() if name not in module._transient_buffers}
             for name, tensor in (module._parameters | kept).items():
                 if tensor is not None:
@@ -317,49 +325,7 @@ class Module:
 
         Parameters stay the same objects, so tied weights stay tied and an optimizer still refers to them.
         """
-        dtype: lg.dtype | None = kwargs.pop("dtype", None)
-        device = kwargs.pop("device", None)
-        kwargs.pop("non_blocking", None)
-        kwargs.pop("memory_format", None)
-        if kwargs:
-            raise TypeError(f"to: unexpected argument {next(iter(kwargs))!r}")
-        for arg in args:
-            if isinstance(arg, Tensor):
-                device, dtype = arg.device, arg.dtype
-            elif isinstance(arg, lg.dtype):
-                dtype = arg
-            elif arg is not None and not isinstance(arg, bool):
-                device = arg
-        if dtype is not None and not (isinstance(dtype, lg.dtype) and dtype.is_floating_point):
-            raise TypeError(f"to: a module can be cast only to a floating-point dtype, not {dtype}")
-        return self._convert(lambda t: t.to(device or t.device, dtype if dtype and t.is_floating_point() else t.dtype))
-
-    def _convert(self, convert: Callable[[Tensor], Tensor]) -> Self:
-        done: dict[object, Tensor] = {}
-
-        def converted(tensor: Tensor) -> Tensor:
-            key = hooks.storage_key(tensor)
-            if key not in done:
-                done[key] = convert(tensor.detach())
-            return done[key]
-
-        # Convert all before changing any, so that a failure leaves the module whole.
-        parameters = [(p, converted(p), None if p.grad is None else converted(p.grad)) for p in self.parameters()]
-        buffers = [
-            (module, name, buffer, converted(buffer))
-            for module in self.modules()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
-        ]
-        for parameter, data, grad in parameters:
-            if data.dtype is not parameter.dtype or data.device is not parameter.device:
-                parameter.grad = None
-                parameter.data = data
-                parameter.grad = grad
-                hooks.note_rebind()
-        for module, name, buffer, data in buffers:
-            if data.dtype is not buffer.dtype or data.device is not buffer.device:
-                setattr(module, name, data)
+        convert(self, *device_and_dtype(args, kwargs))
         return self
 
     def cpu(self) -> Self:

@@ -11,9 +11,9 @@ import lazygrad as lg
 from lazygrad import Tensor
 from lazygrad.nn import functional as F
 from lazygrad.nn import init
-from lazygrad.nn.layers.activation import Dropout
 from lazygrad.nn.layers.attention import MultiheadAttention
 from lazygrad.nn.layers.container import ModuleList
+from lazygrad.nn.layers.dropout import Dropout
 from lazygrad.nn.layers.linear import Linear
 from lazygrad.nn.layers.normalization import LayerNorm
 from lazygrad.nn.module import Module

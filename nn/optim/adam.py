@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import lazygrad as lg
 from lazygrad import Tensor
@@ -16,6 +17,8 @@ class Adam(Optimizer):
     `weight_decay` adds that multiple of the parameter to the gradient. `foreach`, `capturable` and `fused` are speed
     hints and are ignored.
     """
+
+    _needed_state = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -95,3 +98,8 @@ class AdamW(Adam):
         fused: bool | None = None,
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:  # a state from Adam must not make this one
+            group["decoupled_weight_decay"] = True

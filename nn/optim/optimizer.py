@@ -27,6 +27,8 @@ class Optimizer:
     `param_groups` may be edited between steps, and `state` maps each parameter to what is kept for it.
     """
 
+    _needed_state: tuple[str, ...] = ()  # what a parameter's state holds from its first step on
+
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or dicts, not one tensor")
@@ -164,9 +166,15 @@ class Optimizer:
             for number, param in zip(numbers, self._parameters(), strict=True)
             if number in state_dict["state"]
         }
+        for param, saved_state in state.items():
+            for name in self._needed_state if saved_state else ():
+                if not isinstance(saved_state.get(name), Tensor) or saved_state[name].shape != param.shape:
+                    lack = f"the saved state has no {name} of shape {tuple(param.shape)}"
+                    raise ValueError(f"{lack}: it is damaged, or belongs to another kind of optimizer")
+        settings = [copy.deepcopy(dict(saved)) for saved in saved_groups]
         self.state = defaultdict(dict, state)
-        for group, saved in zip(self.param_groups, saved_groups, strict=True):
-            group.update(copy.deepcopy(dict(saved)), params=group["params"])
+        for group, saved in zip(self.param_groups, settings, strict=True):
+            group.update(saved, params=group["params"])
         hooks.note_rebind()
 
     def __repr__(self) -> str:

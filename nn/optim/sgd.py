@@ -93,6 +93,7 @@ class RMSprop(_Descent):
     """
 
     _settings = ("alpha", "eps", "momentum")
+    _needed_state = ("square_avg",)
 
     def __init__(
         self,
@@ -129,6 +130,7 @@ class Adadelta(_Descent):
     """
 
     _settings = ("rho", "eps")
+    _needed_state = ("square_avg", "acc_delta")
 
     def __init__(
         self,

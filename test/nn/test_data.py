@@ -86,3 +86,12 @@ def test_random_parts():
 def test_errors(error, action):
     with pytest.raises(error):
         action()
+
+
+def test_what_would_do_nothing_or_drop_items_raises():
+    loader = DataLoader(range(6), 2)
+    loader.batch_size = 2
+    with pytest.raises(ValueError, match="batch_size cannot be changed"):
+        loader.batch_size = 3
+    with pytest.raises(ValueError, match="neither counts nor fractions"):
+        random_split(range(4), [2.5, 2.5])

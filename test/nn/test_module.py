@@ -191,3 +191,18 @@ def test_a_failing_property_shows_its_own_error():
 def test_to_accepts_a_memory_format():
     net = nn.Linear(1, 1)
     assert net.to(memory_format=lg.channels_last) is net
+
+
+def test_a_module_that_holds_its_parent_raises_instead_of_hanging():
+    net = nn.Sequential(nn.Linear(1, 1))
+    net[0].parent = net
+    assert len(list(net.parameters())) == 2
+    with pytest.raises(RecursionError, match=r"holds itself, as '0\.parent'"):
+        net.state_dict()
+
+
+@pytest.mark.parametrize("method", ["get_extra_state", "state_dict"])
+def test_state_that_is_left_out_gets_a_warning(method):
+    net = nn.Sequential(type("Custom", (nn.Linear,), {method: lambda self, **options: {}})(1, 1))
+    with pytest.warns(UserWarning, match="only Custom's tensors"):
+        assert list(net.state_dict()) == ["0.weight", "0.bias"]

@@ -134,3 +134,16 @@ def test_clipping_scales_gradients_with_one_source_once_each():
     a.grad[0] = math.nan
     with pytest.raises(RuntimeError, match="nan"):
         nn.utils.clip_grad_norm_([a, b], 1.0, error_if_nonfinite=True)
+
+
+def test_another_optimizers_state_changes_no_update_rule():
+    a, b = parameters(lg)
+    (a * b).sum().backward()
+    sgd, adam, adamw = lg.optim.SGD([a, b], 0.1, 0.9), lg.optim.Adam([a, b], weight_decay=0.5), AdamW([a, b])
+    sgd.step()
+    with pytest.raises(ValueError, match=r"no exp_avg.*another kind"):
+        adamw.load_state_dict(sgd.state_dict())
+    assert not adamw.state and adamw.param_groups[0]["lr"] == 1e-3
+    adam.step()
+    adamw.load_state_dict(adam.state_dict())
+    assert adamw.param_groups[0]["decoupled_weight_decay"] and adamw.param_groups[0]["weight_decay"] == 0.5
