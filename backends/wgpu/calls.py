@@ -8,7 +8,10 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import wgpu
 
 SUCCESS, FAILURE = 1, 0  # the first is also webgpu.h's
 
@@ -56,6 +59,10 @@ class Calls:
     def __init__(self, device: Any) -> None:
         self._device = device
 
+    @cached_property
+    def _marker(self) -> Any:
+        return self._device.create_buffer(size=4, usage=wgpu.BufferUsage.COPY_SRC)
+
     def trusted_module(self, source: str) -> Any:
         """A shader that may go without wgpu's bounds checks and loop counters. Our kernels clamp every index."""
         return self._device.create_shader_module(code=source)
@@ -83,7 +90,8 @@ class Calls:
 
     def request_done(self, requests: Requests) -> None:
         """Ask for an answer when all that has been submitted is done."""
-        _answer_after(self._device.queue.on_submitted_work_done_sync, requests)
+        # A read waits its turn. `on_submitted_work_done` is plainer, but fails in some releases of wgpu-py.
+        _answer_after(lambda: self._device.queue.read_buffer(self._marker), requests)
 
     def request_mapping(self, buffer: Any, nbytes: int, requests: Requests) -> None:
         _answer_after(lambda: buffer.map_sync("READ", 0, nbytes), requests)
@@ -106,7 +114,7 @@ def record(compute: Any, dispatches: Sequence[Dispatch]) -> None:
         compute.dispatch_workgroups(dispatch.x, dispatch.y)
 
 
-def _answer_after(wait: Callable[[], None], requests: Requests) -> None:
+def _answer_after(wait: Callable[[], object], requests: Requests) -> None:
     """The public API cannot be asked whether something is done, only waited for. So a thread waits."""
 
     def run() -> None:

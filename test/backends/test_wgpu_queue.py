@@ -1,7 +1,5 @@
 """How the wgpu backend submits, waits and stages, and its fallback on wgpu's public API."""
 
-import itertools
-import signal
 import sys
 import types
 
@@ -90,26 +88,6 @@ def test_without_the_native_calls_work_goes_through_the_public_api(monkeypatch, 
     exercise()
     with pytest.raises(RuntimeError, match="cannot be profiled"), lg.profile():
         lg.ones(3).realize()
-
-
-def test_ctrl_c_ends_the_wait_of_a_host_that_is_far_ahead(backend, monkeypatch):
-    x, polls = lg.zeros(4).realize(), itertools.count()
-    lg.synchronize("wgpu")
-
-    def poll():
-        assert next(polls) < 1000, "the wait went on"
-        signal.raise_signal(signal.SIGINT)
-
-    unanswered, done = [], 0
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(backend._queue, "is_hardware", False)
-        patch.setattr(backend._queue.calls, "request_done", unanswered.append)
-        patch.setattr(backend._queue.calls, "poll", poll)
-        for done in range(1, 2 * queue.IN_FLIGHT + 1):  # noqa: B007
-            x.add_(1).realize()
-    for requests in unanswered:
-        backend._queue.calls.request_done(requests)
-    assert x.tolist() == [done] * 4
 
 
 def refuse_buffers(monkeypatch, backend, usage, times):

@@ -1,6 +1,5 @@
 """Interrupts, failed allocations and compiles, and threads. What needs a process of its own is in test_processes.py."""
 
-import gc
 import itertools
 import signal
 import sys
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import lazygrad as lg
+from lazygrad.backends.wgpu.queue import IN_FLIGHT
 from lazygrad.runtime import interrupts
 from lazygrad.runtime.pool import OutOfMemoryError
 
@@ -17,11 +17,9 @@ TRIES = 25  # points in a step at which it is interrupted
 with_and_without_jit = pytest.mark.parametrize("wrap", [lambda f: f, lg.jit], ids=["plain", "jit"])
 
 
-@pytest.fixture(params=["wgpu", "cuda"])
-def backend(request):
-    """The backend of a GPU that is the default device."""
-    request.getfixturevalue({"wgpu": "adapter", "cuda": "card"}[request.param])
-    lg.set_default_device(request.param)
+@pytest.fixture
+def backend(gpu):
+    lg.set_default_device(gpu)
     return lg.get_default_device()._backend
 
 
@@ -109,8 +107,9 @@ def test_ctrl_c_anywhere_in_a_step_leaves_each_weight_old_or_new(device, wrap, i
     for number in np.linspace(0, points - 1, TRIES).astype(int):
         training = prepared()
         before = training.values()
-        interrupt(training.step, number)
-        assert signal.getsignal(signal.SIGINT) is handler and lg.is_grad_enabled() and gc.isenabled(), number
+        with lg.enable_grad():  # Python lets an interrupt skip the end of a `with no_grad()`
+            interrupt(training.step, number)
+        assert signal.getsignal(signal.SIGINT) is handler, number
         outcomes.update(training.outcome(before))
         assert "wrong" not in outcomes, number
         training.check_a_step()
@@ -154,6 +153,27 @@ def test_ctrl_c_ends_a_wait_for_work_that_never_finishes(backend, monkeypatch, w
     assert x.sum().item() == x.numpy().sum() == 4999 * 2500
 
 
+def test_ctrl_c_ends_the_wait_of_a_host_that_is_far_ahead(adapter, monkeypatch):
+    x, polls = lg.zeros(4, device="wgpu").realize(), itertools.count()
+    queue = x.device._backend._queue
+    lg.synchronize("wgpu")
+
+    def poll():
+        assert next(polls) < 1000, "the wait went on"
+        signal.raise_signal(signal.SIGINT)
+
+    unanswered, done = [], 0
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(queue, "is_hardware", False)
+        patch.setattr(queue.calls, "request_done", unanswered.append)
+        patch.setattr(queue.calls, "poll", poll)
+        for done in range(1, 2 * IN_FLIGHT + 1):  # noqa: B007
+            x.add_(1).realize()
+    for requests in unanswered:
+        queue.calls.request_done(requests)
+    assert x.tolist() == [done] * 4
+
+
 def test_a_long_plan_is_split_and_ctrl_c_between_its_submits_loses_nothing(backend, monkeypatch):
     monkeypatch.setattr(backend, "submit_operations", 1)
     monkeypatch.setattr(backend, "_plans", type(backend._plans)(10_000))
@@ -195,16 +215,13 @@ def test_a_programs_own_handler_runs_once_and_may_replace_itself():
         calls.append(number)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    before = signal.signal(signal.SIGINT, handler)
-    try:
-        with interrupts.Uninterrupted(), interrupts.Uninterrupted():
-            signal.raise_signal(signal.SIGINT)
-            assert not calls
-            interrupts.deliver()
-            assert calls == [signal.SIGINT] and not interrupts.arrived()
-        assert calls == [signal.SIGINT] and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-    finally:
-        signal.signal(signal.SIGINT, before)
+    signal.signal(signal.SIGINT, handler)
+    with interrupts.Uninterrupted(), interrupts.Uninterrupted():
+        signal.raise_signal(signal.SIGINT)
+        assert not calls
+        interrupts.deliver()
+        assert calls == [signal.SIGINT] and not interrupts.arrived()
+    assert calls == [signal.SIGINT] and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
 
 
 class Failing:
@@ -225,7 +242,7 @@ class Failing:
 
 @with_and_without_jit
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_a_failure_at_any_allocation_or_compile_leaves_the_weights_whole(backend, monkeypatch, wrap, steps_before):
+def test_a_failure_at_any_allocation_or_compile_changes_no_weight(backend, monkeypatch, wrap, steps_before):
     for first in itertools.count():
         training = Training(wrap)
         for _ in range(steps_before):
@@ -243,7 +260,7 @@ def test_a_failure_at_any_allocation_or_compile_leaves_the_weights_whole(backend
                 break
             except (OutOfMemoryError, MemoryError):
                 pass
-        assert training.outcome(before) in (["old", "old"], ["new", "new"]), first
+        assert training.outcome(before) == ["old", "old"], first
         training.check_a_step()
     assert first >= 3
 

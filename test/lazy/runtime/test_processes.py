@@ -9,7 +9,7 @@ import pytest
 
 HANG_SECONDS = 180
 PRELUDE = """
-import contextlib, os, signal, sys, threading
+import contextlib, os, sys, threading
 import numpy as np
 import lazygrad as lg
 
@@ -22,12 +22,6 @@ def raises(text):
     else:
         raise AssertionError(f"nothing was raised about {text}")
 """
-
-
-@pytest.fixture(params=["wgpu", "cuda"])
-def gpu(request):
-    request.getfixturevalue({"wgpu": "adapter", "cuda": "card"}[request.param])
-    return request.param
 
 
 def run(script, backend):

@@ -1,0 +1,18 @@
+import signal
+
+import pytest
+
+
+@pytest.fixture(params=["wgpu", "cuda"])
+def gpu(request):
+    """The name of each kind of GPU device. Skips the test where there is none."""
+    request.getfixturevalue({"wgpu": "adapter", "cuda": "card"}[request.param])
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
