@@ -94,3 +94,29 @@ def test_it_reads_nothing(snippet):
 def test_what_is_not_supported_raises(snippet):
     with pytest.raises(AttributeError if "__enter__" in snippet else (TypeError, RuntimeError)):
         run(snippet)
+
+
+def test_a_query_that_sees_no_key_gives_zeros_and_nan_weights():
+    x, hidden = lg.ones(1, 2), lg.ones(1, 1, dtype=lg.bool)
+    result, weights = nn.MultiheadAttention(2, 1, bias=False)(x, x, x, attn_mask=hidden)
+    assert result.tolist() == [[0, 0]] and weights.isnan().all()
+
+
+def test_an_encoder_computes_padded_positions_in_evaluation():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    with lg.no_grad():
+        result = encoder(lg.arange(8.0).view(1, 2, 4), src_key_padding_mask=lg.tensor([[False, True]]))
+    assert result[0, 1].norm().item() == pytest.approx(2, rel=1e-2)  # which its last layer norm gives
+
+
+def test_a_checkpoint_updates_running_statistics_twice():
+    norm = nn.BatchNorm1d(1, momentum=0.5)
+    lg.utils.checkpoint.checkpoint(norm, lg.tensor([[3.0], [5]])).sum().backward()
+    assert norm.running_mean.item() == 3
+
+
+def test_under_jit_a_forward_hook_runs_once_and_its_ops_are_replayed():
+    layer, calls = nn.Identity(), []
+    layer.register_forward_hook(lambda module, inputs, output: calls.append(1) or output * 2)
+    jitted = lg.jit(lambda x: layer(x))
+    assert [jitted(lg.tensor(value)).item() for value in (1, 2, 3)] == [2, 4, 6] and calls == [1]
