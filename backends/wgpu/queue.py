@@ -42,6 +42,7 @@ class Queue:
     def __init__(self, device: Any, info: DeviceInfo, stats: Stats) -> None:
         self.calls = _fastest_calls(device)
         self.is_hardware = info.type != "cpu"
+        self._gathers = info.type == "discrete gpu"  # on a slower device, gathered plans could meet the watchdog
         self._device, self._name, self._stats = device, info.name, stats
         self._is_lost = False
         self._waiting: list[Dispatch] = []
@@ -97,11 +98,11 @@ class Queue:
 
     def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
         """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
-        if self.is_hardware and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._open(self._short):
+        if self._gathers and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._open(self._short):
             self.put_off(dispatches)
             return
         self.submit(dispatches)
-        if self.is_hardware:
+        if self._gathers:
             self._request_done(self._short)
 
     def flush(self) -> None:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +100,26 @@ def test_binaries_are_cached_and_a_damaged_one_is_replaced(compiler, monkeypatch
     assert nvrtc.binary("empty", EMPTY_KERNEL, 80) != first
 
 
+@pytest.mark.parametrize(
+    ("name", "kind", "is_lost"),
+    [
+        ("OUT_OF_MEMORY", MemoryError, False),
+        ("INVALID_VALUE", RuntimeError, False),
+        ("ILLEGAL_ADDRESS", RuntimeError, True),
+        ("LAUNCH_TIMEOUT", RuntimeError, True),
+    ],
+)
+def test_the_drivers_errors_are_told_apart(compiler, monkeypatch, name, kind, is_lost):
+    codes = driver.bindings("driver").CUresult
+    monkeypatch.setattr(driver, "bindings", lambda _: SimpleNamespace(cuGetErrorString=lambda _: (0, b"text")))
+    assert driver.is_ready(lambda _: (codes.CUDA_SUCCESS,), None)
+    assert not driver.is_ready(lambda _: (codes.CUDA_ERROR_NOT_READY,), None)
+    for ask in (driver.call, driver.is_ready):
+        with pytest.raises(kind, match=f"CUDA_ERROR_{name}: text") as raised:
+            ask(lambda _: (codes[f"CUDA_ERROR_{name}"],), None)
+        assert ("the device was lost" in str(raised.value)) == is_lost
+
+
 @pytest.mark.parametrize("extra", [False, True])
 def test_what_is_missing_is_named_and_nothing_falls_back(extra):
     if extra and not importlib.util.find_spec("cuda"):
@@ -145,6 +166,12 @@ def test_a_graph_sees_new_scalars_and_new_data(card):
     for turn in range(5):
         x = lg.tensor(np.full((8, 8), turn, np.float32), device="cuda")
         assert ((x + turn).cumsum(0).sort(0).values.sum() * 2).item() == 2 * 8 * 36 * 2 * turn
+
+
+def test_a_transfer_in_pieces(card, monkeypatch):
+    monkeypatch.setattr("lazygrad.backends.cuda.device.TRANSFER_BYTES", 3 << 20)
+    data = np.arange(2_000_001, dtype=np.float32)
+    np.testing.assert_array_equal((lg.tensor(data, device="cuda") + 1).numpy(), data + 1)
 
 
 def test_running_out_of_memory_changes_nothing(card):

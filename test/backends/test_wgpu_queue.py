@@ -47,7 +47,7 @@ def test_the_installed_wgpu_has_the_native_calls(backend):
 
 
 def test_short_plans_that_wait_for_a_later_submit_keep_their_order(backend, monkeypatch):
-    monkeypatch.setattr(backend._queue, "is_hardware", True)
+    monkeypatch.setattr(backend._queue, "_gathers", True)
     exercise()
 
 
@@ -132,6 +132,11 @@ def test_a_kernel_that_does_not_compile_is_named(backend, monkeypatch):
         patch.setattr(backend, "source", lambda kernel: "nonsense")
         (x.flip(0) - x.square()).realize()
     assert (x.flip(0) - x.square())[:2].tolist() == [6, 2]
+
+
+def test_a_negative_index_names_no_adapter():
+    with pytest.raises(RuntimeError, match="cannot be negative"):
+        lg.device("wgpu", -1)
 
 
 def test_metal_gets_small_workgroups_and_fewer_bindings():

@@ -164,7 +164,7 @@ def test_ctrl_c_ends_the_wait_of_a_host_that_is_far_ahead(adapter, monkeypatch):
 
     unanswered, done = [], 0
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(queue, "is_hardware", False)
+        patch.setattr(queue, "_gathers", False)
         patch.setattr(queue.calls, "request_done", unanswered.append)
         patch.setattr(queue.calls, "poll", poll)
         for done in range(1, 2 * IN_FLIGHT + 1):  # noqa: B007

@@ -143,6 +143,11 @@ def test_a_driver_that_is_really_out_of_memory_raises_and_recovers(adapter):
         pytest.skip("only a software adapter's memory is the process's own")
 
 
+def test_numpy_is_the_default_where_wgpu_does_not_load():
+    out, err = run("sys.modules['wgpu'] = None; print(lg.ones(1).device, lg.ones(1, device='cpu').device)", "")
+    assert out == "numpy numpy\n" and err.startswith("lazygrad: using numpy, since wgpu could not be loaded")
+
+
 def test_jupyter_with_an_interrupt_and_a_cell_that_is_run_again(gpu, tmp_path, monkeypatch):
     manager = pytest.importorskip("jupyter_client.manager")
     pytest.importorskip("ipykernel")
