@@ -1,4 +1,4 @@
-"""Bring a virtual environment up to date: `prepare.py FOLDER [--adapter] [EXTRA ...]`.
+"""Bring a virtual environment up to date: `prepare.py FOLDER [--adapter] [--clang] [EXTRA ...]`.
 
 It looks at what is there and keeps no record, so it mends whatever an interrupted run left. It starts under any
 Python 3, in order to say that one is too old.
@@ -117,6 +117,11 @@ def provide_browser():
         apt_install("The browser tests found no Chromium", "chromium")
 
 
+def provide_clang():
+    if not shutil.which("clang++-19"):
+        apt_install("The fast-math tests found no clang++-19", "clang-19")
+
+
 def provide_adapter(python):
     if works(python, "-c", FIND_ADAPTER):
         return
@@ -130,6 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--adapter", action="store_true", help="install a software driver if wgpu finds no adapter")
+    parser.add_argument("--clang", action="store_true", help="install the compiler that stands in for Metal's")
     options, extras = parser.parse_known_args()
     folder = os.path.realpath(options.folder)
     python = os.path.join(folder, "bin", "python")
@@ -137,6 +143,8 @@ def main():
     install(python, extras)
     if options.adapter:
         provide_adapter(python)
+    if options.clang:
+        provide_clang()
     if "browser" in extras:
         provide_browser()
 
