@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazygrad.backends.numpy.action import Action, Array, Function, Memory, Operand, identity
-from lazygrad.ops import dtypes
+from lazygrad.ops import dtypes, shapes
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 from lazygrad.ops.shapes import Shape
@@ -122,7 +122,7 @@ def _threefry_block(counter: Array, key0: Array, key1: Array) -> Array:
 
 
 def _threefry(counter: Array, key0: Array, key1: Array) -> Array:
-    shape = np.broadcast_shapes(counter.shape, key0.shape, key1.shape)
+    shape = shapes.broadcast("random", counter.shape, shapes.broadcast("random", key0.shape, key1.shape))
     counter = np.broadcast_to(counter, shape).reshape(-1)
     keys = [key.reshape(1) if key.size == 1 else np.broadcast_to(key, shape).reshape(-1) for key in (key0, key1)]
     result = np.empty(counter.size, np.uint32)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.program import linearize
 from lazygrad.kernels.limits import Limits
-from lazygrad.runtime.compute import pending
+from lazygrad.runtime.compute import no_collection, pending
 from lazygrad.runtime.devices import backend_module, lock
 from lazygrad.runtime.launcher import KernelBackend
 from lazygrad.schedule.plan import schedule
@@ -49,7 +49,7 @@ def explain(*tensors: Tensor) -> Explanation:
             f"explain: a plan runs on one device, and these are on {' and '.join(sorted(map(str, devices)))}"
         )
     backend = devices.pop()._backend
-    with lock:
+    with lock, no_collection():
         program, _ = linearize(pending(tensor._cell.node for tensor in tensors))
         if isinstance(backend, KernelBackend):
             plan, target = schedule(program, backend.limits, backend.choose_tiling), backend.info.name
