@@ -24,9 +24,9 @@ from lazygrad.runtime.interrupts import Uninterrupted
 def no_collection() -> Iterator[None]:
     """Pause the garbage collector. Graphs have no cycles, and its searches would double the time to build them."""
     was_enabled = gc.isenabled()
-    if was_enabled:  # or this could undo another thread's `enable`, for good
-        gc.disable()
     try:
+        if was_enabled:  # or this could undo another thread's `enable`, for good
+            gc.disable()
         yield
     finally:
         if was_enabled:
