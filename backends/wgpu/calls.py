@@ -48,7 +48,7 @@ class Requests:
         self.failed = False
         self.callback: Any = None  # for the native calls
 
-    def open(self) -> int:
+    def unanswered(self) -> int:
         while self.answers:
             self.failed |= self.answers.popleft() != SUCCESS
             self.made -= 1

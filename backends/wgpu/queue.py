@@ -98,7 +98,7 @@ class Queue:
 
     def submit_soon(self, dispatches: Sequence[Dispatch]) -> None:
         """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
-        if self._gathers and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._open(self._short):
+        if self._gathers and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._poll(self._short):
             self.put_off(dispatches)
             return
         self.submit(dispatches)
@@ -138,15 +138,17 @@ class Queue:
 
     # Waiting
 
-    def _open(self, requests: Requests) -> int:
+    def _poll(self, requests: Requests) -> int:
+        """How many of the requests are still unanswered."""
         self.check()
         self.calls.poll()
-        return requests.open()
+        return requests.unanswered()
 
     def wait_for(self, requests: Requests, leave: int = 0, spin_seconds: float = interrupts.SPIN_SECONDS) -> bool:
-        """Wait until at most `leave` of the requests are open. False means that Ctrl-C ended the wait."""
+        """Wait until at most `leave` of the requests are unanswered. False means that Ctrl-C ended the wait."""
         spin_seconds = spin_seconds if self.is_hardware else 0  # a software driver needs the cores
-        is_done = requests.open() <= leave or interrupts.wait_for(lambda: self._open(requests) <= leave, spin_seconds)
+        is_done = requests.unanswered() <= leave
+        is_done = is_done or interrupts.wait_for(lambda: self._poll(requests) <= leave, spin_seconds)
         if requests.failed:
             raise self._lose()
         return is_done
@@ -163,4 +165,4 @@ class Queue:
         with contextlib.suppress(RuntimeError), interrupts.Uninterrupted():
             self.check()
             self._request_done(self._everything)
-            interrupts.wait_for(lambda: not self._open(self._everything) or time.monotonic() > deadline, 0)
+            interrupts.wait_for(lambda: not self._poll(self._everything) or time.monotonic() > deadline, 0)

@@ -30,7 +30,8 @@ class WgpuReader(Reader):
 
     def staging(self, nbytes: int) -> Staging:
         """Room for a read of that many bytes, or OutOfMemoryError."""
-        while self._underway and not self._underway[0].staging.mapping.open() and self._wait_for(self._underway[0]):
+        while self._underway and not self._underway[0].staging.mapping.unanswered():
+            self._wait_for(self._underway[0])  # it only raises, if the mapping failed
             self._finish_oldest()
         size = FAULT_BYTES + power_of_two(max(nbytes, SMALLEST))
         return self._idle[size].pop() if self._idle[size] else Staging(self._create_buffer(size, USAGE), Requests())
