@@ -94,21 +94,26 @@ class Optimizer:
         if closure is not None:
             with lg.enable_grad():
                 loss = closure()
+        self._step_groups()
+        return loss
+
+    @lg.no_grad()  # Ctrl-C can skip the end of a `with` block, but not a decorator's
+    def _step_groups(self) -> None:
         had = {param: tuple(self.state[param]) for param in self._parameters() if param.grad is not None}
         tensors = [
             value for param in had for value in (param, *self.state[param].values()) if isinstance(value, Tensor)
         ]
-        advanced: set[Tensor] = set()
+        advanced: dict[Tensor, int] = {}  # the step that each parameter was at
 
         def retreat() -> None:
-            for param in advanced:
+            for param, step in advanced.items():
                 state = self.state[param]
-                state["step"] -= 1
-                for name in set(state).difference(had[param], ["step"] if state["step"] else []):
+                state["step"] = step
+                for name in set(state).difference(had[param], ["step"] if step else []):
                     del state[name]
 
         changed: list[Tensor] = []
-        with lg.no_grad(), hooks.no_collection(), hooks.all_or_nothing(tensors, retreat):
+        with hooks.no_collection(), hooks.all_or_nothing(tensors, retreat):
             for index, group in enumerate(self.param_groups):
                 cohorts = defaultdict(list)
                 for param in group["params"]:
@@ -117,9 +122,8 @@ class Optimizer:
                 for params in cohorts.values():
                     changed += self._step_cohort(index, params, advanced)
             hooks.realize_step(changed)
-        return loss
 
-    def _step_cohort(self, index: int, params: list[Tensor], advanced: set[Tensor]) -> list[Tensor]:
+    def _step_cohort(self, index: int, params: list[Tensor], advanced: dict[Tensor, int]) -> list[Tensor]:
         """Update parameters of one group that are on one device and at the same step. Returns what it changed."""
 
         def in_step() -> bool:
@@ -130,8 +134,8 @@ class Optimizer:
             step = self.state[params[0]].get("step", 0) + 1
             numbers = self._coefficients(self.param_groups[index], step)
             for param in params:
+                advanced[param] = step - 1
                 self.state[param]["step"] = step
-            advanced.update(params)
             return numbers
 
         coefficients = hooks.fresh_scalars(advance, params[0].device)
