@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -57,6 +58,9 @@ def replacing(folder: Path, last: str, outdated: Collection[str] = ()) -> Iterat
     with _own_folder(folder / ASIDE) as aside:
         yield aside
         new = sorted((file.name for file in aside.iterdir()), key=lambda name: name == last)
+        for name in new:
+            with suppress(OSError):  # a file that was private stays so
+                shutil.copymode(folder / name, aside / name)
 
         def switch() -> None:
             for name in new:
@@ -123,5 +127,8 @@ def _sync(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts have none either
+                raise
         finally:
             os.close(descriptor)

@@ -55,9 +55,9 @@ def _is_file_name(name: object) -> bool:
 
 
 def _identity(path: Path) -> tuple[int, ...]:
-    """Changes when the file is replaced."""
+    """Changes when the file is replaced. Inode numbers are left out, since some mounts do not keep them."""
     status = path.stat()
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    return status.st_mtime_ns, status.st_size
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -168,7 +168,8 @@ class _BytePairs(Tokenizer):
         import tiktoken
 
         ranks = {self._bytes[token]: rank for rank, token in enumerate(self._by_rank)}
-        return tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens={})
+        unused = {END_OF_TEXT: len(self._by_rank)}  # with no special token, tiktoken finds an empty one everywhere
+        return tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens=unused)
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:

@@ -50,7 +50,7 @@ def read_tables(source: Source) -> Tables:
     if merges is None or vocab is None:
         raise FileNotFoundError(f"{source.name} has no tokenizer: that takes {VOCAB} and {MERGES}, or {COMBINED}")
     try:
-        lines = merges.read_text(encoding="utf-8-sig").split("\n")
+        lines = [line.strip(" \t") for line in merges.read_text(encoding="utf-8-sig").split("\n")]
     except UnicodeError:
         raise ValueError(f"{merges} is damaged: it is not UTF-8 text") from None
     pairs = _checked_merges((line for line in lines if line and not line.startswith("#version")), vocabulary, merges)
@@ -102,11 +102,13 @@ def _checked_ids(ids: Any, path: Path | None) -> dict[str, int]:
 def _checked_merges(merges: Iterable[Any], vocabulary: dict[str, int], path: Path) -> list[list[str]]:
     pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
     for pair in pairs:
-        match pair:
-            case [str(a), str(b)] if a in vocabulary and b in vocabulary and a + b in vocabulary:
-                pass
-            case _:
-                raise ValueError(f"{path} is damaged or is another vocabulary's, which has no merge {pair!r:.80}")
+        try:
+            first, second = pair
+            if first in vocabulary and second in vocabulary and first + second in vocabulary:
+                continue
+        except (TypeError, ValueError):
+            pass
+        raise ValueError(f"{path} is damaged or is another vocabulary's, which has no merge {pair!r:.80}")
     return pairs
 
 

@@ -136,9 +136,10 @@ def _flat(rows: Any) -> list[Any]:
 
 
 def _layer(entry: Any, number: int) -> Layer:
-    shape = entry.get("weight_shape") if isinstance(entry, dict) else None
-    if not isinstance(shape, list) or len(shape) != 2 or not all(type(size) is int and size > 0 for size in shape):
+    sizes = _numbers(entry.get("weight_shape")) if isinstance(entry, dict) else None
+    if sizes is None or len(sizes) != 2 or (sizes < 1).any() or (sizes % 1).any():
         raise _Refused(f'has no "weight_shape" of [out, in] in layer {number}')
+    shape = int(sizes[0]), int(sizes[1])
 
     def numbers(key: str, count: int) -> Array:
         array = _numbers(entry.get(key))

@@ -1,6 +1,7 @@
 """web-mlp files, good and bad, that Python and the browser must treat alike. Nothing here uses lazygrad."""
 
 import json
+import re
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -71,6 +72,7 @@ FILES = {
     "tanh": _good((3, 5, 2), "Tanh"),
     "linear": _good((3, 5, 2), "Linear"),
     "comments": _good((3, 5, 2), edit=_commented),
+    "sizes with a point": _good((3, 5, 2), edit=lambda text: re.sub(r" (\d)(,?)\n", r" \1.0\2\n", text)),
     "sorted, told by shapes": _good((3, 5, 5, 5, 5, 5, 2), "Relu2"),
     "sorted, told by the example": _good((5,) * 7),
     "twelve sorted": _good((5,) * 13),
@@ -90,6 +92,7 @@ FILES = {
     "activation": _bad('"Gelu", not Relu', activations="Gelu"),
     "weight count": _bad('10 finite numbers as the "weight" of layer 1', layer={"weight": [1.0] * 9}),
     "weight too large": _bad('10 finite numbers as the "weight"', layer={"weight": [1e39] * 10}),
+    "a bool among the weights": _bad('10 finite numbers as the "weight"', layer={"weight": [True] + [1.0] * 9}),
     "bias of text": _bad('2 finite numbers as the "bias"', layer={"bias": ["1", "2"]}),
     "no shape": _bad('"weight_shape" of [out, in] in layer 1', layer={"weight_shape": [10]}),
     "shapes apart": _bad("[5, 3], [2, 5], which do not lead", input_shape=[None, 4]),

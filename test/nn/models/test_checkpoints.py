@@ -189,6 +189,14 @@ def test_two_writers_take_turns(tmp_path):
     assert whole_step(tmp_path) in range(12) and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
+def test_a_private_model_stays_private(tmp_path):
+    small_gpt2().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    small_gpt2().save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_model_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monkeypatch):
     small_gpt2().save_pretrained(tmp_path)
     other, read = small_gpt2(), layout.SavedModel.tensor

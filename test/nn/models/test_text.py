@@ -68,7 +68,7 @@ def test_added_tokens_in_the_settings_match_longest_first(torch, tmp_path):
 
 def test_tokenizer_files_that_would_give_other_ids_say_so(tmp_path):
     write_small_bpe(tmp_path)
-    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ t\nh e\n", encoding="utf-8")
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nĠ t \r\nh e\n  \n", encoding="utf-8")
     with pytest.warns(UserWarning, match="cut short: none makes the token 'Ġthe'"):
         Tokenizer.from_pretrained(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
