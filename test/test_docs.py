@@ -1,27 +1,112 @@
-"""The samples in the manual run, and its links lead somewhere."""
+"""The samples in the manual run, and its links lead somewhere.
 
+Commands that install, build or test the project are left out. Training is cut to two steps of a tiny model.
+"""
+
+import importlib
+import io
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from support.browser import call
+from support.damage import FROZEN
+from support.language_models import TEXT, small_gpt2, write_small_bpe
+
+from lazygrad.nn.models import RunFolder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HOST_ONLY = ("gpt2.md", "browser.md")  # their kernels have tests of their own, and are slow to compile
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/backends.md", "docs/benchmarks.md"])
-def test_samples_run(page, device, tmp_path, monkeypatch):
-    if "benchmarks" in page and device == "numpy":
-        pytest.skip("the page profiles a GPU")
+def commands(page):
+    """The example and the arguments of each command that runs one, less what stands before `python`."""
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    found = [re.search(r"python (?:examples/(\w+)\.py|-m lazygrad\.examples\.(\w+))(.*)", line) for line in lines]
+    return [(match[1] or match[2], shlex.split(match[3], comments=True)) for match in found if match]
+
+
+def pages_with(samples):
+    return pytest.mark.parametrize("manual", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The files that the samples name. A folder stands in for the hub's model of the same name."""
     monkeypatch.chdir(tmp_path)
-    samples, names = blocks(page, "python"), {}
-    assert samples
-    for sample in samples:
+    for name in ("openai-community/gpt2", "distilbert/distilgpt2"):
+        size = len(write_small_bpe(Path(name)))
+        small_gpt2(vocab_size=size, n_positions=128, n_layer=1).save_pretrained(name)
+    for name in ("input.txt", "held-out.txt", "tinyshakespeare.txt"):
+        Path(name).write_text(TEXT[:3000])
+    shutil.copy(FROZEN / "mlp.json", "model.json")
+
+
+def run_python(page):
+    names = {}
+    for sample in blocks(page, "python"):
         exec(sample, names)
+    return names
+
+
+@pages_with(lambda page: blocks(page, "python"))
+def test_python_samples_run(manual, device, request):
+    if manual.name == "benchmarks.md" and device == "numpy":
+        pytest.skip("the page profiles a GPU")
+    if manual.name in HOST_ONLY and device != "numpy":
+        pytest.skip("the page's kernels are tested elsewhere")
+    request.getfixturevalue("workspace")
+    assert len(run_python(manual)) > 1
+
+
+def shortened(example, arguments):
+    if example == "mlp":
+        return [*arguments, "--steps", "2", "--rows", "8"]
+    if arguments[:1] != ["train"]:
+        return arguments
+    more = "--steps 2 --batch-size 1 --accumulate 1 --context 16 --eval-batches 1 --sample-tokens 2"
+    shape = "" if {"--init", "--resume"} & set(arguments) else "--layers 1 --heads 1 --width 8"
+    return [*arguments, *more.split(), *shape.split()]
+
+
+@pages_with(commands)
+def test_commands_run(manual, workspace, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    monkeypatch.setattr(RunFolder, "plot", lambda run: None)  # slow, and tested with RunFolder
+    for example, arguments in commands(manual):
+        status = importlib.import_module(f"lazygrad.examples.{example}").main(shortened(example, arguments))
+        out, err = capsys.readouterr()
+        assert not status and out, (arguments, err)
+
+
+def test_javascript_samples_run(page, workspace):
+    assert [manual.name for manual in PAGES if blocks(manual, "js")] == ["browser.md"]
+    first, second = blocks("docs/browser.md", "js")
+    model = run_python("docs/browser.md")["model"]
+    Path("site/first.js").write_text(first + "export { load, outputs };")
+    Path("site/index.html").write_text("<!doctype html>")
+    page.goto("/site/")
+    code = f"""
+      const {{ load, outputs }} = await import("./first.js");
+      const device = await (await navigator.gpu.requestAdapter()).requestDevice();
+      const {{ COPY_SRC, COPY_DST, MAP_READ }} = GPUBufferUsage;
+      const pointsBuffer = device.createBuffer({{ size: 4 * 19, usage: COPY_SRC }});
+      const coloursBuffer = device.createBuffer({{ size: 4, usage: COPY_DST | MAP_READ }});
+      {second}
+      await coloursBuffer.mapAsync(GPUMapMode.READ);
+      return [outputs, new Float32Array(coloursBuffer.getMappedRange())];"""
+    outputs, colours = call(page, code)
+    expected = model(model.layers[0].weight.new_zeros(19)).item()
+    np.testing.assert_allclose([*outputs, *colours], [expected] * 1001, atol=1e-6)
 
 
 def test_the_kernel_on_the_compiler_page_is_real_output(capsys):

@@ -1,9 +1,7 @@
 """What `export_web` writes and refuses, without a browser."""
 
 import json
-import re
 import stat
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,11 +141,3 @@ def test_what_cannot_be_exported_raises_and_changes_nothing(tmp_path):
             lg.export_web(function, example, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert (count.item(), layer.weight.grad, layer.training, kept[0].tolist()) == (0, None, True, [[2, 2]])
-
-
-def test_the_manuals_samples_run(tmp_path, monkeypatch):
-    page, names = (Path(__file__).parents[3] / "docs/browser.md").read_text("utf-8"), {}
-    monkeypatch.chdir(tmp_path)
-    for sample in re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
-        exec(sample, names)
-    assert sorted(path.parent.name for path in tmp_path.glob("site/*/lazygrad.js")) == ["model", "sum"]
