@@ -1,7 +1,7 @@
 """Fixtures for the whole suite.
 
-With `--no-skips`, as in CI, a missing wgpu adapter, NVRTC or PyTorch fails the tests that need it. `--device NAME`
-runs only the tests that take a device, on that one, which may come from another package.
+With `--no-skips`, as in CI, a missing wgpu adapter, browser, NVRTC, PyTorch or Jupyter fails the tests that need it.
+`--device NAME` runs only the tests that take a device, on that one, which may come from another package.
 """
 
 import functools
@@ -11,9 +11,12 @@ import pytest
 
 from lazygrad.runtime import devices
 
+# Words in the reason for a skip that `--no-skips` turns into a failure.
+REQUIRED = ("no wgpu adapter", "chromium", "no nvrtc", "torch", "transformers", "jupyter")
+
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail a test that needs wgpu or PyTorch and finds none")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that lacks wgpu, PyTorch or the like")
     parser.addoption("--device", action="append", help="run the tests that every backend must pass on this one alone")
     parser.addoption("--seeds", metavar="START:STOP", help="run the random programs of these seeds in test/fuzz")
 
@@ -41,7 +44,7 @@ def pytest_make_collect_report(collector):
 def _forbid_skip(config, report):
     if config.getoption("--no-skips") and report.skipped and isinstance(report.longrepr, tuple):
         reason = report.longrepr[2]
-        if any(word in reason.lower() for word in ("no wgpu adapter", "chromium", "no nvrtc", "torch", "transformers")):
+        if any(word in reason.lower() for word in REQUIRED):
             report.outcome, report.longrepr = "failed", f"--no-skips forbids this: {reason}"
     return report
 

@@ -9,10 +9,13 @@ import lazygrad as lg
 
 def data(lib, shape, dtype, seed, non_finite=False):
     random = np.random.default_rng(seed)
-    numbers = np.asarray(random.integers(0 if dtype in ("uint8", "bool") else -8, 9, shape))
+    lowest = 0 if dtype in ("uint8", "bool") else -8
+    numbers = np.asarray(random.integers(lowest, 9, shape))
+    rare = numbers.size // 4000  # or the largest of a long row would always be near its start
+    numbers.flat[random.integers(0, numbers.size, rare)] = random.integers(3 * lowest, 25, rare)
     numbers = np.asarray(numbers / 4 if "float" in dtype else numbers > 3 if dtype == "bool" else numbers)
-    if non_finite:  # a few, so that most rows stay finite
-        numbers.flat[random.integers(0, numbers.size, 4)] = random.choice([np.inf, -np.inf, np.nan, -0.0], 4)
+    if non_finite:  # a few, so that most rows stay finite, and the last, which threads past the end read
+        numbers.flat[[-1, *random.integers(0, numbers.size, 3)]] = random.choice([np.inf, -np.inf, np.nan, -0.0], 4)
     return lib.tensor(numbers, dtype=getattr(lib, dtype))
 
 

@@ -36,6 +36,7 @@ class Side(NamedTuple):
     lib: object
     device: object = None
     source: str = ""  # how a script names the device
+    error: float = 0.0  # how far it may itself be off as a reference, as a share like the TOLERANCES
 
     def run(self, statements, dropout=0.5):
         """Each `Read` of the program, or else what it `Raised`."""
@@ -72,13 +73,13 @@ def _largest(values):
     return np.abs(values[np.isfinite(values)]).max(initial=0)
 
 
-def _compare(actual, expected, slack=0.0):
+def _compare(actual, expected, share, slack=0.0):
     ours, theirs = actual.values, expected.values
     if (actual.dtype, ours.shape) != (expected.dtype, theirs.shape):
         return Difference(
             actual.statement, "type", f"{actual.dtype} {ours.shape}, expected {expected.dtype} {theirs.shape}"
         )
-    allowed = 0 if expected.exact else TOLERANCES.get(expected.dtype, 0) * max(_largest(theirs), 1) + slack
+    allowed = share * max(_largest(theirs), 1) + slack
     wrong = np.argwhere(~np.isclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True))
     if not len(wrong):
         return None
@@ -103,11 +104,14 @@ def difference(statements, side, reference):
             return [Side(lg, device).run(statements, dropout) for _ in range(NOISY_RUNS)]
 
     for i, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        found = _compare(ours, theirs)
-        if found and found.kind == "values" and not theirs.exact and theirs.dtype in TOLERANCES:
+        is_rounded = not theirs.exact and theirs.dtype in TOLERANCES
+        share = TOLERANCES[theirs.dtype] + reference.error if is_rounded else 0
+        found = _compare(ours, theirs, share)
+        if found and found.kind == "values" and is_rounded:
             first, *others = (run[i].values for run in noisy_runs())
             with np.errstate(invalid="ignore"):
-                found = _compare(ours, theirs, MARGIN * max(_largest(np.asarray(other - first)) for other in others))
+                spread = max(_largest(np.asarray(other - first)) for other in others)
+            found = _compare(ours, theirs, share, MARGIN * spread)
         if found:
             return found
     return None

@@ -32,7 +32,10 @@ def side_named(name, seed):
 
 def check(name, seed):
     """A script that shows a fault in one program, or None. PyTorch checks numpy, and numpy checks every other side."""
-    reference = Side(importlib.import_module("torch")) if name == "numpy" else NUMPY
+    reference = NUMPY
+    if name == "numpy":
+        # Against float64, PyTorch's sums of 17,000 to 270,000 terms were seen to be off by up to 5e-5.
+        reference = Side(importlib.import_module("torch"), error=2e-4 * (flavour_of(seed).name == "large"))
     return running.failure(generate(seed), side_named(name, seed), reference)
 
 

@@ -198,7 +198,7 @@ class Program(random.Random):
     def tame(self, variable):
         """Replaces a tensor whose values have grown large, before errors grow with them."""
         largest = np.abs(variable.finite_values).max(initial=0)
-        if largest <= MAX_VALUE:
+        if largest <= MAX_VALUE or variable not in self.variables:
             return variable
         variable.storage.exact &= bool(largest < EXACT_SUMS or variable.kind == "int")
         if self.chance(0.3):

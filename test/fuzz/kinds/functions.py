@@ -28,6 +28,7 @@ def _lines(p, shape, state):
     a, b = p.choices(["x", "y", "t", "t", *state], k=2)
     target = p.choice(state * 3 + ["x"])
     part = f"({a} + gain).tanh()"
+    places = f"(lib.arange({shape[axis]}) * 3 + at) % {shape[axis]}"  # the device must check these
     return [
         f"t = {p.choice(SMOOTH).format(f'({a} * {b}).tanh()')}",
         f"t = {a}.flip({axis}) * gain + {b}.mean({axis}, keepdim=True)",
@@ -38,6 +39,10 @@ def _lines(p, shape, state):
         f"{target}.copy_({target} / 2 + {part})",
         f"{target}.copy_({part}.roll(1, {axis}))",
         f"{target}.mul_(0.5)",
+        f"t = {a}.index_select({axis}, {places})",
+        f"{target}.copy_({part}.index_select({axis}, {places}))",
+        f"{target}{index} = {part}.index_select({axis}, {places}){index}",
+        f"{target}.mul_(0.25).index_add_({axis}, {places}, {part})",
     ]
 
 
@@ -64,7 +69,8 @@ def _call(p, function):
     p.require(x.writable and not x.storage.saved)
     at, gain = p.randrange(min(function.shape)), p.pick(0.5, -0.5, 1.0, 0.0)
     # A new Python number makes `jit` record again, and a new tensor does not.
-    numbers = f"lib.tensor({at}), lib.tensor({gain})" if function.jitted or p.chance(0.3) else f"{at}, {gain}"
+    computed = p.pick("", " * 1")
+    numbers = f"lib.tensor({at}){computed}, lib.tensor({gain})" if function.jitted or p.chance(0.3) else f"{at}, {gain}"
     for each in (x, *function.state):
         each.storage.exact = False
     results = p.new_name("results")
@@ -92,10 +98,9 @@ def train(p):
     # A large eps keeps Adam from magnifying the rounding of a gradient near 0.
     optimizer = p.pick("SGD([{}], 0.25, momentum=0.5)", "SGD([{}], 0.25)", "AdamW([{}], 0.25, eps=0.125)").format(w)
     p.emit(f"{w} = data({shape}, 'float32', 2).requires_grad_(); {w}_optimizer = lib.optim.{optimizer}")
-    lines = [
-        f"loss = (F.linear(x, {w}) / {4 * math.isqrt(shape[1])}).tanh().square().sum() / {math.prod(x.shape[:-1])}",
-        "loss.backward()",
-    ]
+    weight = p.pick(w, f"{w}[lib.arange({shape[0]}) * 2 % {shape[0]}]")
+    outputs = f"(F.linear(x, {weight}) / {4 * math.isqrt(shape[1])}).tanh()"
+    lines = [f"loss = {outputs}.square().sum() / {math.prod(x.shape[:-1])}", "loss.backward()"]
     accumulates = p.chance(0.25)
     lines += [f"{w}_optimizer.step()", f"{w}_optimizer.zero_grad({p.chance(0.7)})"] * (not accumulates)
     body = "".join(f"\n    {line}" for line in [*lines, "return loss.detach()"])

@@ -83,7 +83,7 @@ def matmul(p):
             p.result(f"{x} @ {p.shaped((*(p.pick(1, size, size) for size in batch[:-1]), k, n), 'float32')}")
 
 
-@kind(2, "skeletons", "large")
+@kind(2, "skeletons", "large", "non-finite")
 def fresh_matmul(p):
     """Shapes that fill tiles, overhang them or split the sum, in any dtype, with an epilogue."""
     sides = (1, 2, 3, 16, 17, 32, 40, 64, 65, 128, 132, 200, 260)
@@ -200,11 +200,7 @@ def scatter(p):
     axis, count = p.axis(x), p.size()
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     values = p.shaped(shape, x.dtype)
-    if p.chance(0.25):  # PyTorch does not say which of repeated indices wins
-        order = f"{p.index(shape, x.shape[axis])}.argsort(dim={axis}, stable=True)"
-        p.require(count <= x.shape[axis])
-        p.result(f"{x}.scatter({axis}, {order}, {values})")
-    elif p.chance(0.5):
-        p.result(f"{x}.scatter_add({axis}, {p.index(shape, x.shape[axis])}, {values})")
+    if p.chance(0.6):  # of repeated indices in `scatter`, the last wins in PyTorch's CPU build too
+        p.result(f"{x}.{p.pick('scatter', 'scatter_add')}({axis}, {p.index(shape, x.shape[axis])}, {values})")
     else:
         p.result(f"{x}.index_add({axis}, {p.index((count,), x.shape[axis])}, {values})")
