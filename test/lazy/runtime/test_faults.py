@@ -1,5 +1,6 @@
 """Interrupts, failed allocations and compiles, and threads. What needs a process of its own is in test_processes.py."""
 
+import gc
 import itertools
 import signal
 import sys
@@ -107,10 +108,12 @@ def test_ctrl_c_anywhere_in_a_step_leaves_each_weight_old_or_new(device, wrap, i
     for number in np.linspace(0, points - 1, TRIES).astype(int):
         training = prepared()
         before = training.values()
-        with lg.enable_grad():  # Python lets an interrupt skip the end of a `with no_grad()`
-            interrupt(training.step, number)
-        assert signal.getsignal(signal.SIGINT) is handler, number
-        outcomes.update(training.outcome(before))
+        interrupt(training.step, number)
+        assert signal.getsignal(signal.SIGINT) is handler and lg.is_grad_enabled() and gc.isenabled(), number
+        outcomes.update(outcome := training.outcome(before))
+        if not is_first:  # the step is taken whole or not at all, with its count
+            steps = [state["step"] for state in training.optimizer.state.values()]
+            assert (outcome, steps) in [(["old", "old"], [2, 2]), (["new", "new"], [3, 3])], number
         assert "wrong" not in outcomes, number
         training.check_a_step()
     assert outcomes == {"old", "new"}
