@@ -64,9 +64,8 @@ def a_reader_of_a_kernel_and_of_that_kernels_reader():
 
 @case
 def an_epilogue_that_reads_what_the_prologue_redoes():
-    x = given(1, 64)
-    top = x.amax(1, keepdim=True)
-    return [(x - top) @ given(12, 64, seed=1).T + top]
+    top = given(1, 64, seed=2).amax(1, keepdim=True)
+    return [(given(1, 64) - top) @ given(12, 64, seed=1).T + top]
 
 
 @case
@@ -212,6 +211,12 @@ def results(function, device):
 def test_matches_numpy(adapter, function):
     for actual, expected in zip(results(function, "wgpu"), results(function, "numpy"), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+def test_the_same_ops_on_other_operands_get_another_plan(device):
+    """numpy has the same plan cache, so it cannot be the reference here."""
+    a, b = lg.tensor([5.0, 7.0]), lg.tensor([1.0, 2.0])
+    assert [(a - b).tolist(), (b - a).tolist()] == [[4, 5], [-4, -5]]
 
 
 def test_results_that_share_an_input_stay_within_the_binding_limit():
