@@ -1,4 +1,4 @@
-"""Bring a virtual environment up to date: `prepare.py FOLDER [--adapter] [--clang] [EXTRA ...]`.
+"""Bring a virtual environment up to date: `prepare.py FOLDER [--adapter] [EXTRA ...]`.
 
 It looks at what is there and keeps no record, so it mends whatever an interrupted run left. It starts under any
 Python 3, in order to say that one is too old.
@@ -135,15 +135,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--adapter", action="store_true", help="install a software driver if wgpu finds no adapter")
-    parser.add_argument("--clang", action="store_true", help="install the compiler that stands in for Metal's")
     options, extras = parser.parse_known_args()
     folder = os.path.realpath(options.folder)
     python = os.path.join(folder, "bin", "python")
     make_environment(folder, python)
-    install(python, extras)
+    install(python, [extra for extra in extras if extra != "clang"])  # that one is a program
     if options.adapter:
         provide_adapter(python)
-    if options.clang:
+    if "clang" in extras:
         provide_clang()
     if "browser" in extras:
         provide_browser()
