@@ -18,7 +18,7 @@ REQUIRED = ("no wgpu adapter", "chromium", "no nvrtc", "torch", "transformers", 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks wgpu, PyTorch or the like")
     parser.addoption("--device", action="append", help="run the tests that every backend must pass on this one alone")
-    parser.addoption("--seeds", metavar="START:STOP", help="run the random programs of these seeds in test/fuzz")
+    parser.addoption("--seeds", metavar="START:STOP", help="give the tests that draw random inputs these seeds")
 
 
 @functools.cache

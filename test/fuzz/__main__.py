@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 
 from fuzz import sides
-from fuzz.statements import FLAVOURS
+from fuzz.flavours import FLAVOURS
 
 
 def main(argv=None):

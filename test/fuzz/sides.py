@@ -4,8 +4,9 @@ import importlib
 
 import lazygrad as lg
 from fuzz import running
+from fuzz.flavours import flavour_of
 from fuzz.running import Side
-from fuzz.statements import flavour_of, generate
+from fuzz.statements import generate
 from lazygrad.backends.wgpu import open_variant
 
 NUMPY = Side(lg, "numpy", "'numpy'")

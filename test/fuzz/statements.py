@@ -1,31 +1,15 @@
-"""Writing a random program. `generate(seed)` gives the same one on every machine.
-
-The kinds of statement are in `kinds/`. Each has a weight, and names the flavours of program in which it is common.
-"""
+"""Writing a random program. `generate(seed)` gives the same one on every machine."""
 
 import contextlib
 import warnings
 
 import lazygrad as lg
+from fuzz.flavours import KINDS, flavour_of
 from fuzz.kinds import elementwise, extremes, functions, skeletons, writes  # noqa: F401 - they fill KINDS
-from fuzz.state import KINDS, Flavour, Program, StatementError, UnsuitableError
+from fuzz.program import Program, StatementError, UnsuitableError
 
-FLAVOURS = (
-    Flavour("mixed", own_share=0, longest=70),
-    Flavour("writes", few_sizes=True, leaf_shares=(0,)),
-    Flavour("gradients", leaf_shares=(0.8,)),
-    Flavour("functions", few_sizes=True, leaf_shares=(0,), longest=50),
-    Flavour("non-finite", own_share=1, leaf_shares=(0,), non_finite=True),
-    Flavour("skeletons", leaf_shares=(0, 0.7, 1), longest=24),
-    Flavour("writes", few_sizes=True, leaf_shares=(0, 0, 0.25), longest=60),
-    Flavour("large", own_share=1, longest=14, max_elements=300_000),
-)
 # Rows and columns long enough to be split, and tensors that lend their buffers to other values.
 LARGE_SHAPES = ((140_001,), (270_000,), (2, 135_000), (9000, 32), (8201, 33), (520, 512), (17_000, 16), (3, 9001, 8))
-
-
-def flavour_of(seed):
-    return FLAVOURS[seed % len(FLAVOURS)]
 
 
 def _add_statement(p):

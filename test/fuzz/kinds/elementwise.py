@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.state import kind
+from fuzz.flavours import kind
 
 SMOOTH = (
     "{}.tanh()",

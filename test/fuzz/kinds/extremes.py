@@ -1,6 +1,6 @@
 """Values at the ends of a dtype's range. Each statement reads its result at once, since no other could use it."""
 
-from fuzz.state import kind
+from fuzz.flavours import kind
 
 # Of operands a and b, along axis d. No form divides by 0, or the lowest integer by -1.
 INTEGERS = (

@@ -2,8 +2,9 @@
 
 import math
 
+from fuzz.flavours import kind
 from fuzz.kinds.elementwise import SMOOTH
-from fuzz.state import Function, Storage, kind
+from fuzz.variables import Function, Storage
 
 
 @kind(4, "gradients", "large")
@@ -68,8 +69,8 @@ def _call(p, function):
     x, y = (p.shaped(function.shape, "float32", gradient=False) for _ in range(2))
     p.require(x.writable and not x.storage.saved)
     at, gain = p.randrange(min(function.shape)), p.pick(0.5, -0.5, 1.0, 0.0)
-    # A new Python number makes `jit` record again, and a new tensor does not.
     computed = p.pick("", " * 1")
+    # A new Python number makes `jit` record again, and a new tensor does not.
     numbers = f"lib.tensor({at}){computed}, lib.tensor({gain})" if function.jitted or p.chance(0.3) else f"{at}, {gain}"
     for each in (x, *function.state):
         each.storage.exact = False

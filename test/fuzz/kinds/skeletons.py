@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.state import kind
+from fuzz.flavours import kind
 
 
 @kind(6, "writes", "gradients", "large", "non-finite")
@@ -197,7 +197,7 @@ def gather(p):
 @kind(2, "skeletons", "large", "non-finite")
 def scatter(p):
     x = p.operand("float int", rank=1)
-    axis, count = p.axis(x), p.size()
+    axis, count = p.axis(x), p.pick(p.size(), p.size(), 66_000)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     values = p.shaped(shape, x.dtype)
     if p.chance(0.6):  # of repeated indices in `scatter`, the last wins in PyTorch's CPU build too

@@ -2,7 +2,7 @@
 
 import math
 
-from fuzz.state import kind
+from fuzz.flavours import kind
 
 
 def _source(p, target, shape, gradient=False):

@@ -1,50 +1,23 @@
 """A random program as it is being written.
 
 Each statement is run on the numpy backend at once, so that the next can be chosen to suit the shapes, dtypes and
-values. Rounding must not cause false alarms, so ops with jumps (comparisons, argmax, casts) get only *exact*
-operands: small multiples of 1/4 that every implementation computes without error.
+values.
 """
 
 import math
 import random
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 import lazygrad as lg
 from fuzz import names
+from fuzz.variables import MAX_VALUE, Storage, Variable
 
 SMALL_SIZES = (1, 2, 3, 4, 4, 5, 7, 8, 8, 12, 16)
 # On both sides of the vector width, of subgroups, of tiles and of a split reduction.
 LARGE_SIZES = (17, 31, 32, 33, 64, 65, 96, 128, 130, 256, 257, 1000, 1024, 4100)
 ANY_KIND = "float half int bool"
-MAX_VALUE = 32
 EXACT_SUMS = 1 << 16  # up to here, float32 adds products of exact values without rounding, with room to spare
-
-KINDS = []
-
-
-def kind(weight, *flavours):
-    """Registers a function that adds statements to a program. A flavour named twice doubles its weight there."""
-
-    def register(function):
-        KINDS.append((function, weight, flavours))
-        return function
-
-    return register
-
-
-class Flavour(NamedTuple):
-    """What a program is mostly made of. Faults need several things to meet, which an even mix makes rare."""
-
-    name: str
-    own_share: float = 0.85  # of the statements, those that are drawn from the kinds that name this flavour
-    longest: int = 30
-    leaf_shares: tuple = (0, 0.25, 0.8)  # choices for the share of float inputs that require a gradient
-    few_sizes: bool = False  # so that shapes often coincide, and kernels can merge
-    non_finite: bool = False  # inputs hold inf, NaN and -0.0, and every operand is exact
-    max_elements: int = 70_000
 
 
 class UnsuitableError(Exception):
@@ -53,65 +26,6 @@ class UnsuitableError(Exception):
 
 class StatementError(Exception):
     """lazygrad raised on a valid statement. The program ends there, and running it shows the fault."""
-
-
-@dataclass
-class Storage:
-    """What a tensor shares with its views."""
-
-    exact: bool
-    saved: bool = False  # autograd may need it, so PyTorch would refuse a write
-
-
-@dataclass(eq=False)
-class Variable:
-    name: str
-    tensor: lg.Tensor
-    storage: Storage
-    writable: bool = True
-    contiguous: bool = False  # known to be so in PyTorch, where that decides what `view` accepts
-
-    def __str__(self):
-        return self.name
-
-    @property
-    def shape(self):
-        return tuple(self.tensor.shape)
-
-    @property
-    def dtype(self):
-        return names.dtype_name(self.tensor)
-
-    @property
-    def kind(self):
-        return {"float32": "float", "float16": "half", "bfloat16": "half", "bool": "bool"}.get(self.dtype, "int")
-
-    @property
-    def values(self):
-        return names.values(self.tensor)
-
-    @property
-    def finite(self):
-        return bool(np.isfinite(self.values).all())
-
-    @property
-    def finite_values(self):
-        values = self.values
-        return values[np.isfinite(values)]
-
-    @property
-    def exact(self):
-        if not self.storage.exact:
-            return False
-        values = self.finite_values * 4
-        return bool((np.rint(values) == values).all() and np.abs(values).max(initial=0) <= 4 * MAX_VALUE)
-
-
-class Function(NamedTuple):
-    name: str
-    shape: tuple  # of its tensor arguments
-    state: list  # the variables that it closes over
-    jitted: bool
 
 
 class Program(random.Random):
