@@ -119,7 +119,7 @@ def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Operand, mo
     result = scattered(corner, places, value, axis, mode)
     if corner is not base:
         whole = base.clone()
-        assign(_cropped(name, whole, places, axis), result)
+        assign(_cropped(name, whole, places, axis), result, is_new=True)
         result = whole
     return result if input._shape else result.view(())
 
@@ -192,7 +192,7 @@ def _write_rows(
 ) -> Tensor:
     if index.numel() == 1 and mode == "set":
         result = data.clone()
-        assign(row_at(name, result, axis, index, negatives), value)
+        assign(row_at(name, result, axis, index, negatives), value, is_new=True)
         return result
     places = checked_index(name, index, data, data._shape[axis], negatives=negatives)
     return scattered(data, along(places, axis, data.ndim), value, axis, mode)

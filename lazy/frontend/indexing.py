@@ -162,14 +162,14 @@ def _same_view(a: Tensor, b: Tensor) -> bool:
     return a._root() is b._root() and a._views == b._views and a.requires_grad == b.requires_grad
 
 
-def _write(self: Tensor, key: Any, value: Any, mode: Literal["set", "add"]) -> None:
+def _write(self: Tensor, key: Any, value: Any, mode: Literal["set", "add"], is_new: bool) -> None:
     view, picks = _basic(self, key)
     if not picks:
         if mode == "add":
-            view.add_(value)
+            assign(view, view + _fitted(value, view, view._shape), is_new=is_new)
         # `x[i] += 1` has written through the view already, and then assigns that view to itself.
         elif not (isinstance(value, Tensor) and _same_view(value, view)):
-            assign(view, _fitted(value, view, view._shape), replaces=True)
+            assign(view, _fitted(value, view, view._shape), replaces=True, is_new=is_new)
         return
     axis, mask = picks[0]
     if len(picks) == 1 and mask._dtype is dtypes.bool_ and mode == "set":
@@ -177,24 +177,25 @@ def _write(self: Tensor, key: Any, value: Any, mode: Literal["set", "add"]) -> N
         sizes = value._shape if isinstance(value, Tensor) else as_array("assignment", value).shape
         if prod(sizes[: max(len(sizes) - len(after), 0)]) == 1:  # the same value wherever the mask holds
             fill = _fitted(value, view, after)
-            assign(view, where(mask.to(view.device).view(mask._shape + (1,) * len(after)), fill, view))
+            mask = mask.to(view.device).view(mask._shape + (1,) * len(after))
+            assign(view, where(mask, fill, view), is_new=is_new)
             return
     view, axis, sized, shape = _joined(view, picks)
     values = _fitted(value, view, shape)
     count = prod(broadcast_shapes(*[index._shape for _, index in sized]))
     values = values.expand(shape).view(shapes.resized(view._shape, axis, count))
     if mode == "set" and (index := _only_index(sized)) is not None:
-        assign(row_at("index", view, axis, index, negatives=True), values, replaces=True)
+        assign(row_at("index", view, axis, index, negatives=True), values, replaces=True, is_new=is_new)
     else:
-        assign(view, scattered(view, _flat_index(view, axis, sized), values, axis, mode))
+        assign(view, scattered(view, _flat_index(view, axis, sized), values, axis, mode), is_new=is_new)
 
 
 def setitem(self: Tensor, key: Any, value: Any) -> None:
-    _write(self, key, value, "set")
+    _write(self, key, value, "set", is_new=False)
 
 
 def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Tensor:
     """`input` with `values` assigned at `indices`, or added there."""
     result = input.clone()
-    _write(result, tuple(indices), values, "add" if accumulate else "set")
+    _write(result, tuple(indices), values, "add" if accumulate else "set", is_new=True)
     return result

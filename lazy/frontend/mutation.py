@@ -19,17 +19,18 @@ from lazygrad.runtime.cell import Cell, realize_cells, watching
 MAX_UNREAD_TERMS = 16
 
 
-def assign(target: Tensor, value: Tensor, *, replaces: bool = False) -> Tensor:
+def assign(target: Tensor, value: Tensor, *, replaces: bool = False, is_new: bool = False) -> Tensor:
     """Write `value`, which has the dtype and device of `target` and broadcasts to it.
 
     `replaces` says that `value` was not computed from `target`, whose old value then gets a gradient of zero.
+    `is_new` says that `target` is an op's own result, so a bad index elsewhere must not make it skip the write.
     """
     node, cell = build.expand(value._node(), target._shape), target._cell
     if target._views:
         node = put_through(target._views, cell.read(), node)
     if mode.enabled:
         record_write(target, value, replaces)
-    cell.write(node)
+    cell.write(node, is_new)
     return target
 
 

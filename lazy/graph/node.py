@@ -52,10 +52,9 @@ class Node:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    def become(self, buffer: Any, doubt: int) -> None:
+    def become(self, buffer: Any) -> None:
         """Swap the recipe for the computed value, which frees whatever only the recipe used."""
         self.op, self.srcs, self.arg, self.payload, self.depth = Op.BUFFER, (), None, buffer, 0
-        self.doubt = doubt
 
     def __repr__(self) -> str:
         return f"<{self.op.name.lower()} {self.shape} {self.dtype.name}>"

@@ -63,20 +63,26 @@ class Cell:
         elif node.depth > MAX_DEPTH:
             compute([node], device)
 
+    def note_hooks_changed(self) -> None:
+        """What `jit` has recorded with this cell now computes other gradients than the function would."""
+        if self.recorded and watching.watcher is None:
+            Cell.rebinds += 1
+
     def read(self) -> Node:
         if watching.watcher is not None:
             watching.watcher.touched(self)
         return self.node
 
-    def write(self, node: Node) -> None:
+    def write(self, node: Node, is_new: bool = False) -> None:
+        """`is_new` is for a result that an op is still putting together, which has no old value to keep."""
         assert node.shape == self.node.shape and node.dtype is self.node.dtype
         watcher = watching.watcher
         if watcher is not None:
             watcher.touched(self)
-        if node.doubt:
-            doubts = self.device._backend.doubts
-            # A value that is itself in doubt, or that lives only during a call under `jit`, is not worth keeping.
-            if doubts.is_doubtful(node) and (doubts.is_safe(self.node) if watcher is None else watcher.is_input(self)):
+        if node.doubt and not is_new and (doubts := self.device._backend.doubts).is_doubtful(node):
+            if watcher is None:
+                node = doubts.written(node, self.node)
+            elif watcher.is_input(self):  # any other cell lives only during the call
                 node = build.commit(node, self.node)
         if watcher is None and node.depth > MAX_DEPTH:
             compute([node], self.device)

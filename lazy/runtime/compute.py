@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,31 +38,35 @@ def pending(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in dict.fromkeys(map(unshaped, nodes)) if node.op is not Op.BUFFER]
 
 
-def compute(nodes: Iterable[Node], device: Device, *, will_read: bool = False) -> None:
+def compute(nodes: Sequence[Node], device: Device, *, will_read: bool = False) -> None:
     """Compute `nodes` in one plan. It starts the work and does not wait for it."""
     with lock, no_collection():
         roots = pending(nodes)
-        if not roots:
-            return
-        program, order = linearize(roots)
-        backend = device._backend
-        if backend.doubts.failures:
-            backend.doubts.refuse_failed(order)
-        executable = backend.executable(program)
-        buffer, scalar = Op.BUFFER, Op.SCALAR
-        inputs = [node.payload for node in order if node.op is buffer]
-        scalars = [node.payload for node in order if node.op is scalar]
-        outputs = [order[step] for step in executable.outputs]
-        with Uninterrupted():
-            try:
-                results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
-            except IndexError:  # the host finds a bad index at once
-                drop_commits(order, {node for node in order if node.op is Op.CHECK})
-                raise
-            doubts = [0] * len(outputs) if backend.is_host else backend.doubts.resolve(order, outputs)
-            for node, result, doubt in zip(outputs, results, doubts, strict=True):
-                node.become(result, doubt)
-        del order, program  # freed now, they are not there for the collector to walk
+        if roots:
+            _run(roots, device._backend, will_read)
+        for node in nodes:
+            if node.srcs:  # a reshape, which is no step of the plan
+                node.doubt = node.srcs[0].doubt
+
+
+def _run(roots: list[Node], backend: Backend, will_read: bool) -> None:
+    program, order = linearize(roots)
+    if backend.doubts.failures:
+        backend.doubts.refuse_failed(order)
+    executable = backend.executable(program)
+    buffer, scalar = Op.BUFFER, Op.SCALAR
+    inputs = [node.payload for node in order if node.op is buffer]
+    scalars = [node.payload for node in order if node.op is scalar]
+    outputs = [order[step] for step in executable.outputs]
+    with Uninterrupted():
+        try:
+            results = executable.run(inputs, scalars, range(len(roots)) if will_read else ())
+        except IndexError:  # the host finds a bad index at once
+            drop_commits(order, {node for node in order if node.op is Op.CHECK})
+            raise
+        backend.doubts.resolve(order, outputs, backend.is_host)
+        for node, result in zip(outputs, results, strict=True):
+            node.become(result)
 
 
 def upload(array: NDArray[Any], dtype: DType, device: Device) -> Node:

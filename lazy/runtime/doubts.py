@@ -3,6 +3,7 @@
 A device finds a bad index as it runs, and the host learns of it at the next read. Until then, all that depends on an
 index which the host could not check is in doubt. A node's `doubt` is 0 if there is none, `UNCHECKED` while one of its
 checks has yet to run, and then the number of the run that made that check.
+A pending node's doubt is that of its sources when it was made, so it may be too high until a plan passes through it.
 
 A write of a doubtful value is a COMMIT, so the tensor keeps its old value. Other results raise whenever they are used.
 """
@@ -10,15 +11,19 @@ A write of a doubtful value is a COMMIT, so the tensor keeps its old value. Othe
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
+from weakref import WeakValueDictionary
 
-from lazygrad.graph.node import UNCHECKED, Node
+from lazygrad.graph import build
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.graph.program import in_order
 from lazygrad.ops.primitives import Op
 
 
-def _is_commit(node: Node) -> bool:
-    while node.op in (Op.RESHAPE, Op.STORE):
-        node = node.srcs[0]
-    return node.op is Op.COMMIT
+def fallback(node: Node) -> Node:
+    """What `node` comes to if its pending writes are all skipped. Once computed, it is as doubtful as that."""
+    while node.op in (Op.RESHAPE, Op.STORE, Op.COMMIT):
+        node = node.srcs[-1]
+    return node
 
 
 class Doubts:
@@ -27,33 +32,54 @@ class Doubts:
     def __init__(self) -> None:
         self.runs = 0  # of plans that check an index
         self.settled = 0  # the last of them whose outcome the host has seen
-        self.failures: dict[int, str] = {}
+        self.failures: dict[int, str] = {}  # the runs that are known to have failed
+        self._commits: WeakValueDictionary[int, Node] = WeakValueDictionary()
 
     def is_doubtful(self, node: Node) -> bool:
         return node.doubt > self.settled or node.doubt in self.failures
 
     def is_safe(self, node: Node) -> bool:
         """Whether `node` will have a right value, whatever the checks find."""
-        return _is_commit(node) or not self.is_doubtful(node)
+        return not self.is_doubtful(fallback(node))
+
+    def written(self, new: Node, old: Node) -> Node:
+        """What a tensor that holds `old` is to hold after a write of the doubtful `new`."""
+        source = old
+        while source.op in (Op.RESHAPE, Op.STORE):
+            source = source.srcs[0]
+        # An old value that has failed, or would fail with the new one, is not worth keeping.
+        if source.op is not Op.COMMIT and (source.doubt == new.doubt or source.doubt in self.failures):
+            return new
+        node = build.commit(new, old)
+        self._commits[node.serial] = unshaped(node)
+        return node
 
     def next_run(self) -> int:
         self.runs += 1
         return self.runs
 
-    def resolve(self, nodes: Sequence[Node], results: Sequence[Node]) -> list[int]:
-        """The doubt of each result of a plan that has just been started. `nodes` are its steps, in order."""
-        found: dict[Node, int] = {}
-        if any([node.doubt == UNCHECKED for node in results]):
-            unchecked = [node for node in nodes if node.doubt == UNCHECKED]
-            run = self.next_run() if any(node.op is Op.CHECK for node in unchecked) else 0
-            for node in unchecked:
-                found[node] = run if node.op is Op.CHECK else max([found.get(src, src.doubt) for src in node.srcs])
-        return [0 if not node.doubt or _is_commit(node) else found.get(node, node.doubt) for node in results]
+    def resolve(self, nodes: Sequence[Node], results: Sequence[Node], is_host: bool) -> None:
+        """Bring the doubts up to date for a plan that has just been started. `nodes` are its steps, in order."""
+        doubts = {node.doubt for node in results}
+        if max(doubts) <= self.settled and doubts.isdisjoint(self.failures):
+            return
+        doubtful, stored = [node for node in nodes if node.doubt and node.srcs], set(results)
+        if not is_host and any(node.op is Op.CHECK for node in doubtful):  # the host's checks have passed by now
+            self.next_run()
+        for node in doubtful:
+            if node.op is not Op.CHECK:
+                node.doubt = max([src.doubt for src in node.srcs])
+            if node in stored:
+                node.doubt = min(fallback(node).doubt, self.runs)
 
     def note_clean_read(self, run: int) -> None:
         self.settled = max(self.settled, run)
 
     def note_failure(self, error: IndexError) -> None:
+        """The device's flag is clear again, so the pending writes that it would have held back are dropped here."""
+        commits = [reference() for reference in self._commits.valuerefs()]
+        nodes = in_order([node for node in commits if node is not None])
+        drop_commits(nodes, {node for node in nodes if node.op is Op.BUFFER and node.doubt > self.settled})
         # The device does not say which run failed, and blaming a good one would lose its results.
         if self.runs == self.settled + 1:
             self.failures[self.runs] = str(error)

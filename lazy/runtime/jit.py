@@ -43,10 +43,10 @@ class _Jitted:
         with lock:
             variants = self.recordings.get(key) or []
             for recording, layout in variants:
-                cells = recording.conditions.bind(tensors)
-                if cells is not None:
+                outputs = recording.replay(tensors)
+                if outputs is not None:
                     self.misses = 0
-                    return _filled(layout, recording.run(cells, tensors, recording.next_scalars()))
+                    return _filled(layout, outputs)
             with no_collection():
                 recorded, layout, outputs = self.record(args, kwargs, tensors)
             if recorded is not None:
@@ -102,7 +102,7 @@ class _Jitted:
         # Nothing may refer to the graph or its inputs any more, or they could not be overwritten.
         del recorder, grads
         outputs.clear()
-        return recording, layout, recording.run(cells, tensors, recording.scalars)
+        return recording, layout, recording.first_run(cells, tensors)
 
 
 def _drop_grads(grads: list[tuple[Tensor, Node | None]]) -> None:

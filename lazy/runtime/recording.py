@@ -11,7 +11,7 @@ from typing import Any
 from lazygrad.frontend.autograd import no_grad
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node, computed, unshaped
-from lazygrad.graph.program import linearize
+from lazygrad.graph.program import in_order, linearize
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
@@ -20,6 +20,7 @@ from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import compute
 from lazygrad.runtime.conditions import Conditions
 from lazygrad.runtime.devices import Device
+from lazygrad.runtime.doubts import fallback
 from lazygrad.runtime.interrupts import Uninterrupted
 from lazygrad.runtime.recorder import Recorder, copied, distinct_roots
 
@@ -39,7 +40,7 @@ class Recording:
     def __init__(
         self, recorder: Recorder, outputs: list[Node], grads: list[tuple[Tensor, Node | None]], device: Device
     ) -> None:
-        """It takes the function's writes back out of the cells: `run` makes them."""
+        """It takes the function's writes back out of the cells: `first_run` makes them."""
         self._device, self._doubts, self._undos = device, device._backend.doubts, recorder.undos
         cells = [each.cell for each in recorder.arguments] + recorder.state_cells()
         # A pinned argument is written through the cell that it aliases.
@@ -50,7 +51,7 @@ class Recording:
         self.conditions = Conditions(recorder, self._written, [tensor for tensor, _ in grads])
 
         results = [*outputs, *(node for _, node in grads if node is not None), *(cells[i].node for i in self._written)]
-        self._results = [(node.shape, node.dtype, not self._doubts.is_safe(node)) for node in results]
+        self._returned = [(node.shape, node.dtype) for node in results[: len(results) - len(self._written)]]
         self._outputs = range(len(outputs))
         program, nodes = linearize(distinct_roots(results))
         self._checks = any(node.op is Op.CHECK for node in nodes) and not device._backend.is_host
@@ -66,8 +67,14 @@ class Recording:
         replaced = set(self._written)
         held = [i for i, node in enumerate(nodes) if node.op is _BUFFER and owner[node] not in replaced]
 
+        # After a bad index a written cell keeps its old value, or it gets one that was made without any guard.
+        fallbacks = [fallback(cells[i].node) for i in self._written]
+        self._keeps_old = [owner.get(node) == i for i, node in zip(self._written, fallbacks, strict=True)]
+        unguarded = in_order([node for node, keeps in zip(fallbacks, self._keeps_old, strict=True) if not keeps])
+        self._trusted = [owner[node] for node in unguarded if node in owner and not self._doubts.is_doubtful(node)]
+
         place = {node: i for i, node in enumerate(node for node in nodes if node.op is Op.SCALAR)}
-        self.scalars: Sequence[Number] = tuple(node.payload for node in place)
+        self._scalars: Sequence[Number] = tuple(node.payload for node in place)
         self._sources = [(source, [place.get(node) for node in made]) for source, made in recorder.sources]
 
         for cell, node in recorder.inputs.items():
@@ -77,28 +84,43 @@ class Recording:
         except BaseException:
             self._undo()
             raise
-        self._overwritten = [self._inputs[position] for position in self._executable.overwrites]
 
-    def next_scalars(self) -> Sequence[Number]:
+    def first_run(self, cells: list[Cell], arguments: Sequence[Tensor]) -> list[Tensor]:
+        with Uninterrupted():
+            try:
+                nodes = self._load(cells, arguments)
+            except BaseException:
+                self._undo()
+                raise
+            return self._run(cells, nodes, arguments, self._scalars)
+
+    def replay(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
+        """The function's results, or None if the recording does not hold now."""
+        cells = self.conditions.bind(arguments)
+        if cells is None:
+            return None
+        nodes, settled = self._load(cells, arguments), self._doubts.settled
+        if self._doubts.runs > settled and any([nodes[i].doubt > settled for i in self._trusted]):
+            return None  # it would write what may have come from a bad index
+        with Uninterrupted():  # drawing the scalars counts an optimizer's step
+            return self._run(cells, nodes, arguments, self._next_scalars())
+
+    def _next_scalars(self) -> Sequence[Number]:
         if not self._sources:
-            return self.scalars
-        scalars = list(self.scalars)
+            return self._scalars
+        scalars = list(self._scalars)
         for source, places in self._sources:
             for place, value in zip(places, source(), strict=True):
                 if place is not None:
                     scalars[place] = value
         return scalars
 
-    def run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
-        with Uninterrupted():
-            return self._run(cells, arguments, scalars)
-
     def _undo(self) -> None:
         for undo in self._undos:
             undo()
 
-    def _take_inputs(self, cells: list[Cell], arguments: Sequence[Tensor]) -> tuple[list[Buffer], int]:
-        """The plan's buffers, and the most doubt that is in them."""
+    def _load(self, cells: list[Cell], arguments: Sequence[Tensor]) -> list[Node]:
+        """The BUFFER of each cell, then the frozen ones. An argument that is a view gets a cell of its own."""
         for i, tensor in enumerate(arguments):
             if tensor._views or i in self._only_read:
                 cells[i] = Cell(tensor._node(), tensor.device)
@@ -106,43 +128,54 @@ class Recording:
         if any([node.op is not _BUFFER for node in nodes]):
             compute(nodes, self._device)
             nodes = [unshaped(node) for node in nodes]
+        nodes += self._frozen
         if self._doubts.failures:
-            self._doubts.refuse_failed(nodes)
-        doubt = 0 if self._checks else max([node.doubt for node in nodes], default=0)
-        buffers = [node.payload for node in (*nodes, *self._frozen)]
-        del nodes
-        for i in self._overwritten:
-            if _references(cells[i]) > _ALONE or cells[i].node.op is not _BUFFER:
-                cells[i].node = copied(cells[i])  # something else still needs the old value
-                buffers[i] = cells[i].node.payload
-        return [buffers[i] for i in self._inputs], doubt
+            self._doubts.refuse_failed([nodes[i] for i in self._inputs])
+        return nodes
 
-    def _run(self, cells: list[Cell], arguments: Sequence[Tensor], scalars: Sequence[Number]) -> list[Tensor]:
+    def _take_inputs(self, cells: list[Cell], nodes: list[Node]) -> tuple[list[Buffer], int]:
+        """The plan's buffers, and the most doubt that is in them. It empties `nodes`."""
+        inherits = not self._checks and self._doubts.runs > self._doubts.settled
+        doubt = max([nodes[i].doubt for i in self._inputs], default=0) if inherits else 0
+        buffers = [nodes[i].payload for i in self._inputs]
+        nodes.clear()
+        for position in self._executable.overwrites:
+            cell = cells[self._inputs[position]]
+            if _references(cell) > _ALONE or cell.node.op is not _BUFFER:
+                cell.node = copied(cell)  # something else still needs the old value
+                buffers[position] = cell.node.payload
+        return buffers, doubt
+
+    def _run(
+        self, cells: list[Cell], nodes: list[Node], arguments: Sequence[Tensor], scalars: Sequence[Number]
+    ) -> list[Tensor]:
         device = self._device
         graded: list[tuple[Any, bool]] = [(reference(), is_set) for reference, is_set in self._grads_written]
         needed = [(tensor, tensor._grad) for tensor, _ in graded] if self._reads_grads else []
         try:
-            inputs, doubt = self._take_inputs(cells, arguments)
+            inputs, doubt = self._take_inputs(cells, nodes)
             written = [cells[i] for i in self._written]
             # Gradients that are replaced go first, so that their memory can hold the new ones.
             cells.clear()
             for tensor, _ in graded:
                 tensor._grad = None
-            made = self._executable.run(inputs, scalars, self._outputs)
+            made = iter(self._executable.run(inputs, scalars, self._outputs))
         except BaseException:
             for tensor, grad in needed:
                 tensor._grad = grad
             self._undo()
             raise
         doubt = self._doubts.next_run() if self._checks else doubt
-        pairs = zip(self._results, made, strict=False)
-        results = iter([computed(each, shape, dtype, doubt * inherits) for (shape, dtype, inherits), each in pairs])
-        outputs = [Tensor._wrap(next(results), device) for _ in self._outputs]
+        returned = iter([computed(next(made), shape, dtype, doubt) for shape, dtype in self._returned])
+        outputs = [Tensor._wrap(next(returned), device) for _ in self._outputs]
         for tensor, is_set in graded:
-            tensor._grad = Tensor._wrap(next(results), device) if is_set else None
-        for i, cell, node in zip(self._written, written, results, strict=True):
-            cell.node = node
+            tensor._grad = Tensor._wrap(next(returned), device) if is_set else None
+        for i, cell, keeps_old, buffer in zip(self._written, written, self._keeps_old, made, strict=False):
+            old = cell.node
+            cell.node = Node(_BUFFER, (), None, old.shape, old.dtype, buffer)
+            if keeps_old:
+                cell.node.doubt = old.doubt
             if i < len(arguments) and arguments[i]._views:
                 with no_grad():
-                    arguments[i].detach().copy_(Tensor._wrap(node, device))
+                    arguments[i].detach().copy_(Tensor._wrap(cell.node, device))
         return outputs

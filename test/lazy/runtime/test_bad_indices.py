@@ -109,3 +109,103 @@ def test_good_results_are_never_blamed():
         lg.realize(failed, counter)
         failed.tolist()
     assert (good[-1].item(), counter.item()) == (4, 1)
+
+
+def test_a_tensor_stays_protected_after_writes_through_a_reshape():
+    w = lg.zeros(8).realize()
+    w.view(4, 2)[on_device(1)[-1]] = 7
+    before = w.tolist()
+    with pytest.raises(IndexError):
+        w.view(4, 2)[on_device(4)[-1]] = 9
+        w.tolist()
+    assert w.tolist() == (w * 1).tolist() == before
+
+
+def test_a_tensor_is_of_use_after_a_skipped_write_through_a_reshape():
+    table, w = lg.tensor([1.0, 2, 3, 4]), lg.zeros(2, ROWS).realize()
+    with pytest.raises(IndexError):
+        w.view(-1)[:ROWS] = table[on_device(4)].realize()
+        w.tolist()
+    assert w.sum().item() == 0
+
+
+def test_a_bad_micro_batch_leaves_the_gradient_of_the_good_ones():
+    table = lg.ones(4, requires_grad=True)
+    table[on_device(0)].sum().backward()
+    with pytest.raises(IndexError):
+        table[on_device(4)].sum().backward()
+        table.grad.tolist()
+    assert table.grad.tolist() == [1, ROWS - 1, 0, 0]
+
+
+@pytest.mark.parametrize("unread_before", [False, True])
+def test_a_write_that_is_still_pending_at_the_error_is_skipped(unread_before):
+    table, w = lg.tensor([1.0, 2, 3, 4]), lg.zeros(ROWS).realize()
+    if unread_before:
+        table[on_device(3)].realize()
+    with pytest.raises(IndexError):
+        rows = table[on_device(4)].realize()
+        w.add_(rows)
+        rows.tolist()
+    assert w.add_(1).tolist() == [1] * ROWS
+
+
+@pytest.mark.parametrize("pick", [lambda data, ids: data[ids], lambda data, ids: data.narrow(0, ids[-1], 1)])
+def test_a_recording_that_had_no_doubts_trains_nothing_on_a_bad_batch(pick):
+    data, w = lg.tensor([1.0, 2, 3, 4]), lg.zeros(ROWS)
+    step = lg.jit(lambda batch: w.add_(batch).sum())
+    step(lg.ones_like(pick(data, on_device(0)))).item()
+    with pytest.raises(IndexError):
+        step(pick(data, on_device(4))).item()
+    assert w.tolist() == [1] * ROWS
+
+
+@pytest.mark.parametrize("function", [lambda x: x * 2, lambda x: x.mul_(2)], ids=["result", "in place"])
+def test_jit_does_not_make_a_failed_tensor_look_good(device, function):
+    if device == "numpy":
+        pytest.skip("numpy raises at the call, so there is no result")
+    jitted = lg.jit(function)
+    jitted(lg.ones(ROWS)).tolist()
+    failed = lg.tensor([1.0, 2, 3, 4])[on_device(4)]
+    result = jitted(failed)
+    for use in (result.tolist, result.tolist, failed.tolist):
+        with pytest.raises(IndexError):
+            use()
+
+
+@WRAPS
+def test_failed_gradients_can_be_zeroed_in_place(wrap):
+    table = lg.ones(4, requires_grad=True)
+    optimizer = lg.optim.SGD([table], 1.0)
+
+    @wrap
+    def step(ids):
+        optimizer.zero_grad(set_to_none=False)
+        table[ids].sum().backward()
+        optimizer.step()
+
+    with pytest.raises(IndexError):
+        step(on_device(4))
+        table.tolist()
+    step(on_device(0))
+    assert table.tolist() == [0, 2 - ROWS, 1, 1]
+
+
+MAKERS = {
+    "index_put": lambda x, ids: x.index_put((ids,), x[0] + 1),
+    "index_copy": lambda x, ids: x.index_copy(0, ids[:1], x[:1] + 5),
+    "scatter": lambda x, ids: x.view(2, 2).scatter(0, ids[:1].view(1, 1), 9.0),
+}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_an_op_that_makes_a_new_tensor_is_never_skipped(device, name):
+    if device == "numpy":
+        pytest.skip("numpy raises at the call, so no error is ever pending")
+    x = lg.tensor([1.0, 2, 3, 4])
+    expected = MAKERS[name](x, on_device(3)).tolist()
+    x[on_device(4)].realize()
+    made = MAKERS[name](x, on_device(3)).realize()
+    with pytest.raises(IndexError):
+        x.tolist()
+    assert made.tolist() == expected
