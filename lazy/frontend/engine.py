@@ -7,16 +7,19 @@ from collections.abc import Collection, Iterable, Sequence
 from math import prod
 from operator import attrgetter
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from lazygrad.frontend.promotion import cast
 from lazygrad.frontend.tape import Part, Step, mode, recording
 from lazygrad.frontend.tensor import Tensor, record, wrap
 from lazygrad.frontend.views import Expand, summed_to
+from lazygrad.graph.node import Node, unshaped
+from lazygrad.ops.primitives import Op
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell, realize_cells, watching
 from lazygrad.runtime.compute import no_collection
 from lazygrad.runtime.devices import lock
+from lazygrad.runtime.rollback import take_back
 
 LARGE_FORWARD = 1 << 28  # elements in all of a forward pass's results
 
@@ -29,25 +32,40 @@ class _Losses(threading.local):
 
     def __init__(self) -> None:
         self.cells: WeakSet[Cell] = WeakSet()
+        self.statistics: WeakKeyDictionary[Cell, ref[Node]] = WeakKeyDictionary()  # each with its value before
 
 
 _losses = _Losses()
 
 
-def realize_with_step(tensor: Tensor) -> None:
-    """Have the next `realize_step` compute this too, as running statistics need: nothing else reads them."""
+def realize_with_step(tensor: Tensor) -> Tensor:
+    """Call this before a write to running statistics, which nothing else reads.
+
+    The next `realize_step` computes them. If it fails it takes the write back, or every later step would repeat it.
+    """
     if watching.watcher is None:
-        _losses.cells.add(tensor._cell)
+        cell = tensor._cell
+        old = unshaped(cell.node)
+        if old.op is Op.BUFFER or cell not in _losses.statistics:
+            _losses.statistics[cell] = ref(old)
+    return tensor
 
 
 def realize_step(tensors: Iterable[Tensor]) -> None:
     """Compute `tensors` in one plan with the losses that `backward` has been called on since the last time."""
-    cells = [tensor._cell for tensor in tensors]
+    cells, statistics = [tensor._cell for tensor in tensors], {}
     if watching.watcher is None:
+        statistics = dict(_losses.statistics.items())
         # Sorted, since the order of a plan's roots is part of its key.
-        cells += sorted(_losses.cells, key=attrgetter("node.serial"))
+        cells += sorted([*_losses.cells, *statistics], key=attrgetter("node.serial"))
         _losses.cells.clear()
-    realize_cells(cells)
+        _losses.statistics.clear()
+    try:
+        realize_cells(cells)
+    except BaseException:
+        for cell, old in statistics.items():
+            take_back(cell, old())
+        raise
 
 
 def reachable(roots: Iterable[Step]) -> list[Step]:

@@ -12,7 +12,9 @@ from contextlib import contextmanager
 
 from lazygrad.graph import build
 from lazygrad.graph.node import Node, computed, unshaped
+from lazygrad.graph.program import in_order
 from lazygrad.ops.primitives import Op
+from lazygrad.runtime.backend import Buffer
 from lazygrad.runtime.cell import Cell, watching
 
 
@@ -23,19 +25,27 @@ class Rollback:
         self._saved = []
         for cell, node in values:
             source = unshaped(node)
-            self._saved.append((cell, weakref.ref(source), source.payload if source.op is Op.BUFFER else None))
+            buffer = source.payload if source.op is Op.BUFFER else None
+            self._saved.append((cell, weakref.ref(source), buffer, source.doubt))
 
     def restore(self) -> bool:
         """Take back the writes that are still pending. False if there were writes, and they have all been computed."""
         changed = [each for each in self._saved if unshaped(each[0].node) is not each[1]()]
         pending = [each for each in changed if unshaped(each[0].node).op is not Op.BUFFER]
-        for cell, reference, buffer in pending:
+        revived: dict[Buffer, Node] = {}  # cells that shared a node must again, or a plan could write over both
+        for cell, reference, buffer, doubt in pending:
             old, new = reference(), cell.node
+            if old is None and buffer is not None:
+                old = revived.setdefault(buffer, computed(buffer, new.shape, new.dtype, doubt))
             if old is not None:
                 cell.node = build.reshape(old, new.shape)
-            elif buffer is not None:
-                cell.node = computed(buffer, new.shape, new.dtype)
         return bool(pending) or not changed
+
+
+def take_back(cell: Cell, old: Node | None) -> None:
+    """Undo the pending writes that lead from `old` to the cell's value, if there are any."""
+    if old is not None and old in in_order([cell.node]):
+        cell.node = build.reshape(old, cell.node.shape)
 
 
 @contextmanager

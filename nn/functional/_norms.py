@@ -102,8 +102,8 @@ def batch_norm(
     result, mean, variance = hooks.normalize(input, (0, *range(2, input.ndim)), weight, bias, eps)
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         if running is not None and batch is not None and count:
-            running.detach().copy_(wide(running.detach()) * (1 - momentum) + batch.view(channels) * momentum)
-            hooks.realize_with_step(running)
+            running = hooks.realize_with_step(running.detach())
+            running.copy_(wide(running) * (1 - momentum) + batch.view(channels) * momentum)
     return result
 
 

@@ -93,7 +93,7 @@ class _BatchNorm(_Affine):
             input, mean, variance, self.weight, self.bias, training or mean is None, momentum, self.eps
         )
         if count is not None:
-            hooks.realize_with_step(count.add_(1))
+            hooks.realize_with_step(count).add_(1)
         return result
 
     def extra_repr(self) -> str:
