@@ -130,13 +130,14 @@ class Part(Step):
 class RemovableHandle:
     """What `register_hook` returns."""
 
-    def __init__(self, hooks: dict[object, Hook]) -> None:
-        self._hooks = hooks
+    def __init__(self, hooks: dict[object, Hook], cell: Cell) -> None:
+        self._hooks, self._cell = hooks, weakref.ref(cell)
         self._key = object()
 
     def remove(self) -> None:
         """Stop calling the hook."""
-        self._hooks.pop(self._key, None)
+        if self._hooks.pop(self._key, None) is not None and (cell := self._cell()) is not None:
+            cell.note_hooks_changed()
 
 
 def freed_error() -> RuntimeError:

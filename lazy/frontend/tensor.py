@@ -307,8 +307,9 @@ class Tensor(Methods):
             raise TypeError(f"register_hook: expected a function, not {type(hook).__name__}")
         if step.hooks is None:
             step.hooks = {}
-        handle = RemovableHandle(step.hooks)
+        handle = RemovableHandle(step.hooks, self._cell)
         step.hooks[handle._key] = hook
+        self._cell.note_hooks_changed()
         return handle
 
     def _recorded(self, name: str) -> Step:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.runtime.cell import Cell
-from lazygrad.runtime.recorder import Recorder, grad_cell
+from lazygrad.runtime.recorder import Recorder
 
 
 class Conditions:
@@ -24,10 +24,10 @@ class Conditions:
             for i, each in enumerate(recorder.arguments)
             if each.pinned
         }
-        # (the tensor, whether it had a gradient, that gradient's cell if the function also closed over it)
+        # (the tensor, whether it had a gradient, that gradient's views, and its cell if the function closed over it)
         self._grads_read = [
-            (weakref.ref(tensor), cell is not None, weakref.ref(cell) if cell in recorder.closed_over else None)
-            for tensor, cell in recorder.grads_read.values()
+            (weakref.ref(tensor), cell is not None, views, weakref.ref(cell) if cell in recorder.closed_over else None)
+            for tensor, (cell, views) in recorder.grads_read.values()
         ]
         self._graded = [weakref.ref(tensor) for tensor in graded]
         self._closed = [weakref.ref(cell) for cell in recorder.inputs if cell in recorder.closed_over]
@@ -46,12 +46,14 @@ class Conditions:
             if arguments[i]._cell is not pinned() or arguments[i]._views != views:
                 return None
         cells: list[Any] = [tensor._cell for tensor in arguments]
-        for reference, had_grad, closed in self._grads_read:
+        for reference, had_grad, views, closed in self._grads_read:
             tensor = reference()
-            cell = None if tensor is None else grad_cell(tensor)
-            if tensor is None or (cell is not None) != had_grad or (closed is not None and cell is not closed()):
+            if tensor is None or ((grad := tensor._grad) is not None) != had_grad:
                 return None
-            cells += [cell] if had_grad and closed is None else []
+            if grad is not None:
+                if grad._views != views or (closed is not None and grad._cell is not closed()):
+                    return None
+                cells += [grad._cell] if closed is None else []
         cells += [reference() for reference in self._closed]
         distinct = set(cells)
         if None in distinct or any(reference() is None for reference in self._graded):

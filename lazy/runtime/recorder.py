@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from lazygrad.frontend.autograd import no_grad
 from lazygrad.frontend.tensor import Tensor
+from lazygrad.frontend.views import View
 from lazygrad.graph import build
 from lazygrad.graph.node import Node, computed, unshaped
 from lazygrad.ops.dtypes import Number
@@ -19,6 +20,8 @@ from lazygrad.runtime.cell import Cell, watching
 from lazygrad.runtime.compute import compute
 
 SMALL = 1024  # bytes; a view may hold a tensor this small as its start, so such inputs get a node of their own
+
+GradPlace = tuple[Cell | None, tuple[View, ...]]  # where a tensor's `.grad` lies, if it has one
 
 
 @dataclass(eq=False)
@@ -43,7 +46,7 @@ class Recorder:
         self.inputs: dict[Cell, Node] = {}  # the cells that were there before, and what they held
         # The cells that the call made, and the first value of each if no bad index can spoil that.
         self.made: weakref.WeakKeyDictionary[Cell, Node | None] = weakref.WeakKeyDictionary()
-        self.grads_read: dict[int, tuple[Tensor, Cell | None]] = {}
+        self.grads_read: dict[int, tuple[Tensor, GradPlace]] = {}
         self.grads_written: dict[int, Tensor] = {}
         self.guards: list[tuple[Callable[[], object], object]] = []
         self.sources: list[tuple[Callable[[], Sequence[Number]], Sequence[Node]]] = []
@@ -93,9 +96,11 @@ class Recorder:
     def grad_read(self, tensor: Tensor) -> None:
         if tensor._cell in self.made or id(tensor) in self.grads_read or id(tensor) in self.grads_written:
             return
-        cell = grad_cell(tensor)
-        self.grads_read[id(tensor)] = (tensor, cell)
-        if cell is not None and cell not in self.inputs:
+        cell, views = place = grad_place(tensor)
+        self.grads_read[id(tensor)] = (tensor, place)
+        if cell is not None and views:
+            self.touched(cell)  # it is part of another tensor, so the recording holds for that one alone
+        elif cell is not None and cell not in self.inputs:
             self._take(cell)
 
     def grad_written(self, tensor: Tensor) -> None:
@@ -146,7 +151,7 @@ class Recorder:
         return [
             (tensor, None if tensor._grad is None else tensor._grad._node())
             for key, tensor in self.grads_written.items()
-            if tensor._grad is None or tensor._grad._cell is not self.grads_read.get(key, (None, None))[1]
+            if tensor._grad is None or key not in self.grads_read or grad_place(tensor) != self.grads_read[key][1]
         ]
 
     def left_state(self) -> bool:
@@ -169,7 +174,8 @@ class Recorder:
 
     def state_cells(self) -> list[Cell]:
         """The inputs that are not arguments: gradients, then closed-over cells."""
-        grads = [cell for _, cell in self.grads_read.values() if cell is not None and cell not in self.closed_over]
+        read = [cell for _, (cell, _) in self.grads_read.values()]
+        grads = [cell for cell in read if cell is not None and cell not in self.closed_over]
         return grads + [cell for cell in self.inputs if cell in self.closed_over]
 
     def protect_new_state(self) -> None:
@@ -199,14 +205,9 @@ def copied(cell: Cell) -> Node:
     return computed(cell.device._backend.copy(source.payload), node.shape, node.dtype, source.doubt)
 
 
-def grad_cell(tensor: Tensor) -> Cell | None:
-    """The cell of a tensor's gradient, which is first made whole if it is a view."""
+def grad_place(tensor: Tensor) -> GradPlace:
     grad = tensor._grad
-    if grad is not None and grad._views:
-        watcher, watching.watcher = watching.watcher, None
-        grad = tensor._grad = Tensor._wrap(grad._node(), grad.device)
-        watching.watcher = watcher
-    return None if grad is None else grad._cell
+    return (None, ()) if grad is None else (grad._cell, grad._views)
 
 
 def distinct_roots(nodes: Sequence[Node]) -> list[Node]:

@@ -18,8 +18,13 @@ def _items(container: Any) -> list[Any]:
     return [item for pair in container.items() for item in pair] if isinstance(container, dict) else list(container)
 
 
-def map_leaves(value: Any, leaf: Callable[[Any], Any], copies: list[tuple[Any, Any]] | None = None) -> Any:
-    """`value` with each leaf of its nested tuples, lists and dicts replaced. `copies` gets each with its new form."""
+def map_leaves(value: Any, leaf: Callable[[Any], Any], copies: dict[int, tuple[Any, Any]] | None = None) -> Any:
+    """`value` with each leaf of its nested tuples, lists and dicts replaced.
+
+    `copies` gets each container with its new form, by its id. One that occurs twice then has one new form.
+    """
+    if copies is not None and id(value) in copies:
+        return copies[id(value)][1]
     if type(value) in (tuple, list):
         result = type(value)([map_leaves(item, leaf, copies) for item in value])
     elif _is_named_tuple(value):
@@ -31,7 +36,7 @@ def map_leaves(value: Any, leaf: Callable[[Any], Any], copies: list[tuple[Any, A
     else:
         return leaf(value)
     if copies is not None:
-        copies.append((value, result))
+        copies[id(value)] = value, result
     return result
 
 
@@ -39,11 +44,11 @@ class Passed:
     """A copy of a call's arguments, in which tensors have stand-ins."""
 
     def __init__(self, arguments: Any, stand_ins: list[tuple[Tensor, Tensor]]) -> None:
-        copies: list[tuple[Any, Any]] = []
+        copies: dict[int, tuple[Any, Any]] = {}
         by_id = {id(real): stand_in for real, stand_in in stand_ins}
         self.value = map_leaves(arguments, lambda value: by_id.get(id(value), value), copies)
-        self._originals = {id(each): original for original, each in (*stand_ins, *copies)}
-        self._containers = [(original, each, _items(each)) for original, each in copies]
+        self._originals = {id(each): original for original, each in (*stand_ins, *copies.values())}
+        self._containers = [(original, each, _items(each)) for original, each in copies.values()]
 
     def write_back(self) -> bool:
         """Do to the caller's lists and dicts what the function did to their copies. False if that is nothing."""

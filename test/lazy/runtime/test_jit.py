@@ -288,3 +288,38 @@ def test_changes_to_a_list_or_dict_that_was_passed_reach_the_caller():
     assert state["total"].tolist() == [3, 3]
     assert len(seen[0]) == 3
     assert all(each is x for each in seen[0])
+
+
+def test_gradients_that_are_views_of_one_tensor_stay_so():
+    first, second, flat = lg.ones(2, requires_grad=True), lg.ones(2, requires_grad=True), lg.zeros(4)
+    first.grad, second.grad = flat[:2], flat[2:]
+    accumulate = lg.jit(lambda x: ((first + 2 * second) * x).sum().backward())
+    for _ in range(3):
+        accumulate(lg.ones(2))
+    assert flat.tolist() == [3, 3, 6, 6]
+    first.grad, second.grad = second.grad, first.grad
+    accumulate(lg.ones(2))
+    assert flat.tolist() == [5, 5, 7, 7]
+
+
+def test_a_gradient_hook_may_come_and_go_after_the_recording():
+    w = lg.ones(1, requires_grad=True)
+    accumulate = lg.jit(lambda: w.sum().backward())
+    for _ in range(3):
+        accumulate()
+    handle = w.register_hook(lambda grad: grad * 10)
+    accumulate()
+    handle.remove()
+    accumulate()
+    assert w.grad.item() == 14
+
+
+def test_a_list_that_is_passed_twice_is_one_list():
+    @lg.jit
+    def note(first, second):
+        first.append("first")
+        second.append("second")
+
+    notes = []
+    note(notes, notes)
+    assert notes == ["first", "second"]
