@@ -25,7 +25,7 @@ def device_and_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
             device = arg
     if dtype is not None and not (isinstance(dtype, lg.dtype) and dtype.is_floating_point):
         raise TypeError(f"to: a module can be cast only to a floating-point dtype, not {dtype}")
-    return device, dtype
+    return lg.get_default_device() if device == 0 else device, dtype  # 0 is PyTorch's first GPU
 
 
 def convert(root: Module, device: Any, dtype: lg.dtype | None) -> None:

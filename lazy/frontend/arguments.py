@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from lazygrad.frontend.limits import need_countable, need_possible
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.ops import dtypes
@@ -26,8 +28,6 @@ R = TypeVar("R")
 def axis_of(name: str, dim: int, rank: int) -> int:
     """`dim` counted from the front. A 0-d tensor accepts 0 and -1."""
     if type(dim) is not int:
-        if isinstance(dim, bool):  # which is a `keepdim` in the wrong place
-            raise TypeError(f"{name}: a dimension must be an integer, not {dim}")
         dim = integer(name, "a dimension", dim)
     limit = rank or 1
     if not -limit <= dim < limit:
@@ -45,11 +45,22 @@ def axes_of(name: str, dim: Dims, rank: int) -> tuple[int, ...]:
     return axes if axes and rank else tuple(range(rank))
 
 
+def listed_axes(name: str, dims: Dims, rank: int) -> tuple[int, ...]:
+    """`axes_of`, where an empty sequence means no axis."""
+    return () if isinstance(dims, (tuple, list)) and not dims else axes_of(name, dims, rank)
+
+
 def integer(name: str, role: str, value: Any) -> int:
     try:
         return index(value)
     except TypeError:
         raise TypeError(f"{name}: {role} must be an integer, not {type(value).__name__}") from None
+
+
+def whole_number(name: str, role: str, value: Any) -> int:
+    """`integer`, for the arguments that may also be given as a float such as 2.0."""
+    is_whole_float = isinstance(value, (float, np.floating)) and value.is_integer()
+    return int(value) if is_whole_float else integer(name, role, value)
 
 
 def integers(name: str, values: Sequence[Any], keyword: Sizes | None = None) -> tuple[int, ...]:
@@ -76,7 +87,10 @@ def shape_of(name: str, sizes: Sequence[Any], keyword: Sizes | None = None) -> S
 
 def count_of(name: str, value: Any) -> int:
     """A number of elements that are each to know their place."""
-    (count,) = shape_of(name, [integer(name, "the number of elements", value)])
+    shape = shape_of(name, [value])  # which may be that of a vector
+    if len(shape) != 1:
+        raise TypeError(f"{name}: the number of elements must be one integer, not {shape}")
+    (count,) = shape
     need_countable(name, count)
     return count
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from lazygrad.frontend.arguments import need_tensors, same_dtype
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import (
@@ -60,6 +62,8 @@ def _for_product(operand: Tensor, dtype: DType) -> Tensor:
 
 
 def _scaled(name: str, other: Operand, alpha: Operand, dtype: DType) -> Operand:
+    if isinstance(alpha, np.float32) and alpha.is_integer():
+        alpha = int(alpha)
     alpha = alpha if isinstance(alpha, Tensor) else as_number(name, alpha)
     if not dtype.is_floating_point and result_type(alpha).is_floating_point:
         raise RuntimeError(f"{name}: alpha must be an integer for {dtype.name} tensors, not a float")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from lazygrad.frontend.arguments import integer, need_float, present, same_device
+from lazygrad.frontend.arguments import need_float, present, same_device, whole_number
 from lazygrad.frontend.bounds import checked_index
 from lazygrad.frontend.gathering import gathered
 from lazygrad.frontend.generator import draw_key
@@ -131,7 +131,7 @@ def _normalize_gradients(
 
 def class_indices(name: str, target: Tensor, scores: Tensor, ignore_index: int) -> Tensor:
     """`target`, checked against the classes on axis 1 of `scores`, with that axis added and 0 for ignored entries."""
-    ignored = integer(name, "ignore_index", ignore_index)
+    ignored = whole_number(name, "ignore_index", ignore_index)
     return checked_index(name, target, scores, scores._shape[1], ignored=ignored).unsqueeze(1)
 
 

@@ -36,8 +36,8 @@ def made(node: Node, device: DeviceLike, requires_grad: bool) -> Tensor:
 def like(name: str, input: Tensor, dtype: DType | None, device: DeviceLike, requires_grad: bool) -> dict[str, Any]:
     """The keywords that make a tensor like `input`."""
     need_tensor(name, input)
-    dtype, device = input._dtype if dtype is None else dtype, input._cell.device if device is None else device
-    return {"dtype": dtype, "device": device, "requires_grad": requires_grad}
+    device = input._cell.device if device is None else device or None  # 0, PyTorch's first GPU, is the default device
+    return {"dtype": input._dtype if dtype is None else dtype, "device": device, "requires_grad": requires_grad}
 
 
 def tensor(

@@ -11,12 +11,12 @@ from lazygrad.frontend.arguments import (
     DeviceLike,
     Dims,
     dtype_of,
-    integer,
     need_float,
     need_tensor,
     numpy_keywords,
     same_device,
     shape_of,
+    whole_number,
 )
 from lazygrad.frontend.creation import arange, tensor
 from lazygrad.frontend.limits import need_countable
@@ -85,20 +85,24 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0) -> Tensor:
     return squares.clamp_min(1e-30).sqrt()
 
 
+def _triangle(name: str, row: int, col: int | None, offset: int) -> tuple[int, int, int]:
+    """The checked arguments, in numpy's order. As there, no `col` means a square."""
+    row, col = shape_of(name, [whole_number(name, "a size", size) for size in (row, row if col is None else col)])
+    return row, whole_number(name, "offset", offset), col
+
+
 def tril_indices(
     row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: DeviceLike = None
 ) -> Tensor:
     """The rows and the columns of the elements that `tril` keeps, with shape (2, count)."""
-    row, col = shape_of("tril_indices", [row, col])
-    return tensor(np.tril_indices(row, integer("tril_indices", "offset", offset), col), dtype=dtype, device=device)
+    return tensor(np.tril_indices(*_triangle("tril_indices", row, col, offset)), dtype=dtype, device=device)
 
 
 def triu_indices(
     row: int, col: int, offset: int = 0, *, dtype: DType = dtypes.int64, device: DeviceLike = None
 ) -> Tensor:
     """The rows and the columns of the elements that `triu` keeps, with shape (2, count)."""
-    row, col = shape_of("triu_indices", [row, col])
-    return tensor(np.triu_indices(row, integer("triu_indices", "offset", offset), col), dtype=dtype, device=device)
+    return tensor(np.triu_indices(*_triangle("triu_indices", row, col, offset)), dtype=dtype, device=device)
 
 
 def fill_diagonal_(self: Tensor, fill_value: float) -> Tensor:

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from lazygrad.frontend.arguments import (
-    integer,
-    need_tensor,
-)
+from lazygrad.frontend.arguments import need_tensor
 from lazygrad.frontend.logic import eq, ge, le, where
 from lazygrad.frontend.padding import pad
 from lazygrad.frontend.tensor import Tensor, wrap
@@ -25,8 +22,8 @@ def _masked_by_diagonal(name: str, input: Tensor, compare: Callable[[Tensor, Any
     if len(input._shape) < 2:
         raise RuntimeError(f"{name}: needs at least 2 dimensions, not shape {input._shape}")
     rows, columns = matrix = input._shape[-2:]
-    if not isinstance(diagonal, Tensor):
-        diagonal = min(max(integer(name, "diagonal", diagonal), -rows), columns)
+    if isinstance(diagonal, int):  # which may not fit 32 bits
+        diagonal = min(max(diagonal, -rows), columns)
     numbers = wrap(build.binary(Op.SUB, positions(matrix, 1), positions(matrix, 0)), input._cell.device)
     return where(compare(numbers, diagonal), input, input.new_zeros(()))
 

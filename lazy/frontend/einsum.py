@@ -9,7 +9,9 @@ from functools import reduce
 from string import ascii_letters
 from typing import Any
 
-from lazygrad.frontend.arguments import axes_of, integer, same_device
+import numpy as np
+
+from lazygrad.frontend.arguments import integer, listed_axes, same_device
 from lazygrad.frontend.products import contract
 from lazygrad.frontend.promotion import cast, lowered
 from lazygrad.frontend.reductions import total
@@ -103,14 +105,16 @@ def einsum(equation: str, *operands: Any) -> Tensor:
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] = 2) -> Tensor:
     """The product summed over the last `dims` of `a` and the first of `b`, or over two lists of dimensions."""
     same_device("tensordot", a, b)
-    if not isinstance(dims, (tuple, list)):
+    if isinstance(dims, (np.ndarray, Tensor)) and dims.ndim:
+        dims = dims.tolist()
+    if not isinstance(dims, Sequence):
         count = integer("tensordot", "dims", dims)
         if not 0 <= count <= min(a.ndim, b.ndim):
             raise RuntimeError(f"tensordot: cannot sum over {count} dimensions of {a._shape} and {b._shape}")
         dims = list(range(-count, 0)), list(range(count))
     if len(dims) != 2 or a.ndim + b.ndim > len(ascii_letters):
         raise RuntimeError(f"tensordot: needs two lists in dims, and at most {len(ascii_letters)} dimensions in all")
-    ours, theirs = (() if d in ((), []) else axes_of("tensordot", d, x.ndim) for d, x in zip(dims, (a, b), strict=True))
+    ours, theirs = (listed_axes("tensordot", d, x.ndim) for d, x in zip(dims, (a, b), strict=True))
     if len(ours) != len(theirs):
         raise RuntimeError(f"tensordot: the two lists in {dims} differ in length")
     left, right = list(ascii_letters[: a.ndim]), list(ascii_letters[a.ndim : a.ndim + b.ndim])

@@ -140,7 +140,8 @@ class Function:
 def _record_call(
     function: type[Function], context: FunctionCtx, sources: list[Step | None], outputs: list[Any]
 ) -> list[Any]:
-    if not all(any(output is tensor for output in outputs) for tensor in context._dirty):
+    # One that is not returned would keep the history of its old value.
+    if any(tensor.requires_grad and all(output is not tensor for output in outputs) for tensor in context._dirty):
         raise RuntimeError(f"{function.__name__}.forward must return each tensor that it gives to mark_dirty")
     call = _Call(next(output for output in outputs if isinstance(output, Tensor)), sources)
     call.context, call.function, call.saved_outputs, call.loss = context, function, {}, None

@@ -16,6 +16,7 @@ from lazygrad.frontend.arguments import (
     numpy_keywords,
     same_device,
     same_dtype,
+    whole_number,
 )
 from lazygrad.frontend.bounds import checked_index, checked_start
 from lazygrad.frontend.limits import need_countable
@@ -264,7 +265,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     places = along(checked_index("embedding", input, weight, count), 0, 2)
     rows = gathered(weight, places, 0)
     if padding_idx is not None:
-        padding_idx = integer("embedding", "padding_idx", padding_idx)
+        padding_idx = whole_number("embedding", "padding_idx", padding_idx)
         if not -count <= padding_idx < count:
             raise AssertionError(f"embedding: padding_idx {padding_idx} is out of range for {count} rows")
         padding = places == padding_idx % count

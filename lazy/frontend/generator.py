@@ -12,9 +12,7 @@ from typing import Self
 
 import numpy as np
 
-from lazygrad.frontend.arguments import (
-    DeviceLike,
-)
+from lazygrad.frontend.arguments import DeviceLike
 from lazygrad.frontend.creation import tensor
 from lazygrad.frontend.tensor import Tensor
 from lazygrad.graph.node import Node

@@ -28,7 +28,7 @@ from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell
 
 Picks = list[tuple[int, Tensor]]  # each index tensor or mask, after the first axis of the view that it applies to
-_NO_SCALARS = (NoneType, EllipsisType, slice, list, tuple, range, np.ndarray, Tensor)
+_KEY_PARTS = (NoneType, EllipsisType, slice, list, tuple, Tensor)
 
 
 def _item(item: Any, data: Tensor) -> Any:
@@ -55,10 +55,16 @@ def _axes_used(item: Any) -> int:
     return 0 if item is None or item is Ellipsis else 1
 
 
+def _stands_for_tuple(key: list[Any], rank: int) -> bool:
+    """PyTorch reads a short list that holds more than numbers as a tuple. Arrays too many for that are rows."""
+    kinds = (*_KEY_PARTS, range, np.ndarray) if len(key) <= rank else _KEY_PARTS
+    return len(key) < 32 and any(isinstance(part, kinds) for part in key)
+
+
 def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
     """The view that the basic parts of `key` make, and the rest of the key."""
-    if type(key) is list and any(isinstance(part, _NO_SCALARS) for part in key):
-        key = tuple(key) if len(key) < 32 else key  # PyTorch reads such a list as a tuple
+    if type(key) is list and _stands_for_tuple(key, len(data._shape)):
+        key = tuple(key)
     items = [_item(item, data) for item in (key if isinstance(key, tuple) else (key,))]
     shape = data._shape
     spare = len(shape) - sum(map(_axes_used, items))

@@ -17,6 +17,7 @@ from lazygrad.frontend.arguments import (
     numpy_keywords,
     same_device,
 )
+from lazygrad.frontend.limits import need_possible
 from lazygrad.frontend.promotion import node_as
 from lazygrad.frontend.shaping import broadcast_tensors
 from lazygrad.frontend.tape import Gradients
@@ -85,8 +86,10 @@ def repeat(self: Tensor, *sizes: Sizes, repeats: Sizes | None = None) -> Tensor:
     if len(counts) < len(self._shape) or min(counts, default=0) < 0:
         raise RuntimeError(f"repeat: {counts} is not a count for each dimension of {self._shape}")
     pairs = list(zip(counts, (1,) * (len(counts) - len(self._shape)) + self._shape, strict=True))
+    shape = tuple([count * size for count, size in pairs])
+    need_possible("repeat", shape)
     spread = self.view([n for _, size in pairs for n in (1, size)]).expand([n for pair in pairs for n in pair])
-    return spread.view([count * size for count, size in pairs]).clone()
+    return spread.view(shape).clone()
 
 
 def tile(input: Tensor, *sizes: Sizes, dims: Sizes | None = None) -> Tensor:
@@ -112,8 +115,10 @@ def repeat_interleave(
     else:
         if index(repeats) < 0:
             raise RuntimeError(f"repeat_interleave: the count must not be negative, not {repeats}")
+        longer = shapes.resized(shape, axis, shape[axis] * index(repeats))
+        need_possible("repeat_interleave", longer)
         spread = input.unsqueeze(axis + 1).expand(*shape[: axis + 1], repeats, *shape[axis + 1 :])
-        result = spread.view(shapes.resized(shape, axis, shape[axis] * repeats)).clone()
+        result = spread.view(longer).clone()
     if output_size not in (None, result._shape[axis]):
         raise RuntimeError(f"repeat_interleave: the result has size {result._shape[axis]}, not {output_size}")
     return result

@@ -214,7 +214,7 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     """Where `|input - other| <= atol + rtol * |other|`."""
     same_device("isclose", input, other)
     same_dtype("isclose", input, other)
-    if rtol < 0 or atol < 0:
+    if any(isinstance(tolerance, (int, float)) and tolerance < 0 for tolerance in (rtol, atol)):
         raise RuntimeError(f"isclose: rtol and atol must not be negative, not {rtol} and {atol}")
     a, b = wide_float(input.detach()), wide_float(other.detach())
     gap = (a - b).abs()

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lazygrad.frontend.arguments import (
-    integers,
-    need_tensor,
-)
+from lazygrad.frontend.arguments import integers, need_tensor
 from lazygrad.frontend.joining import cat, flip
 from lazygrad.frontend.limits import need_possible
 from lazygrad.frontend.mutation import matching

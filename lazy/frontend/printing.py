@@ -22,7 +22,8 @@ def set_printoptions(
     given = {"precision": precision, "threshold": threshold, "edgeitems": edgeitems, "linewidth": linewidth}
     chosen = {name: value for name, value in given.items() if value is not None}
     for name, value in chosen.items():
-        if not (name == "threshold" and isinstance(value, float)) and integer("set_printoptions", name, value) < 0:
+        may_be_float = name in ("threshold", "linewidth") and isinstance(value, float)  # such as inf
+        if (value if may_be_float else integer("set_printoptions", name, value)) < 0:
             raise ValueError(f"set_printoptions: {name} must not be negative, not {value}")
     _options.update(chosen)
 

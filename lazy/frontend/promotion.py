@@ -85,7 +85,7 @@ def as_number(name: str, value: Any) -> Number:
         return float(value)
     if isinstance(value, np.complexfloating):
         value = complex(value)
-    if isinstance(value, (np.generic, Tensor)):
+    if isinstance(value, (np.generic, Tensor)) or (isinstance(value, np.ndarray) and value.size == 1):
         return as_number(name, value.item())
     if isinstance(value, int):
         return int(value)

@@ -175,12 +175,12 @@ def _max_or_min(
     kind: ReduceKind, input: Tensor, dim: int | Tensor | None, keepdim: bool, other: Tensor | None
 ) -> Tensor | ValuesAndIndices:
     if isinstance(dim, Tensor):
+        if keepdim and dim._dtype.kind == "int" and not dim._shape:  # meant as a dim, but it would be an operand
+            raise TypeError(f"{kind}: keepdim needs a dim that is a Python integer")
         dim, other = None, dim
-    if dim is None and keepdim:
-        raise TypeError(f"{kind}: keepdim needs a dim that is a Python integer")
     if other is not None:
         return maximum(input, other) if kind == "max" else minimum(input, other)
-    return extreme(kind, input, None, False) if dim is None else _chosen(kind, input, dim, keepdim)
+    return extreme(kind, input, None, keepdim) if dim is None else _chosen(kind, input, dim, keepdim)
 
 
 @overload

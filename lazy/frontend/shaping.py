@@ -14,9 +14,11 @@ from lazygrad.frontend.arguments import (
     axis_of,
     integer,
     integers,
+    listed_axes,
     need_tensor,
     need_tensors,
     numpy_keywords,
+    whole_number,
 )
 from lazygrad.frontend.bounds import checked_start
 from lazygrad.frontend.engine import sum_to
@@ -177,7 +179,7 @@ def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
     """A view with the dimensions `source` moved to `destination`, and the others in their order."""
     need_tensor("movedim", input)
     rank = len(input._shape)
-    sources, places = (() if dims in ((), []) else axes_of("movedim", dims, rank) for dims in (source, destination))
+    sources, places = listed_axes("movedim", source, rank), listed_axes("movedim", destination, rank)
     if len(sources) != len(places):
         raise RuntimeError(f"movedim: {source} and {destination} differ in length")
     order = [axis for axis in range(rank) if axis not in sources]
@@ -193,7 +195,8 @@ def expand(self: Tensor, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
     shape = tuple([self._shape[i - added] if n == -1 and i >= added >= 0 else n for i, n in enumerate(target)])
     if shape and min(shape) < 0:
         raise RuntimeError(f"expand: cannot expand {self._shape} to {target}: a new size is negative")
-    need_possible("expand", shape)
+    if prod(shape) >= 2**63:  # as in PyTorch, a view may be larger than any memory
+        need_possible("expand", shape)
     return self._viewed(Expand(shapes.expanded(self._shape, shape)))
 
 
@@ -347,7 +350,7 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view of a diagonal of two dimensions, as a new last one. A positive `offset` lies above the main diagonal."""
     need_tensor("diagonal", input)
-    rank, offset = len(input._shape), integer("diagonal", "offset", offset)
+    rank, offset = len(input._shape), whole_number("diagonal", "offset", offset)
     if axis_of("diagonal", dim1, rank) == axis_of("diagonal", dim2, rank):
         raise RuntimeError(f"diagonal: the dimensions {dim1} and {dim2} are the same")
     matrices = movedim(input, (dim1, dim2), (-2, -1))

@@ -22,7 +22,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle value, or the lower of the two. With `dim`, the values and their indices. Any NaN gives NaN."""
     if dim is None:
         if keepdim:
-            raise TypeError("median: keepdim needs a dim")
+            return median(input).view([1] * input.ndim)
         if not input.numel():
             return input.new_full((), math.nan if input.is_floating_point() else 0)
         value = median(input.detach().flatten(), 0).values.clone()

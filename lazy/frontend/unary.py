@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from lazygrad.frontend.arguments import integer, need_tensor
+from lazygrad.frontend.arguments import need_tensor, whole_number
 from lazygrad.frontend.arithmetic import atan2, no_gradient, true_divide
 from lazygrad.frontend.logic import where
 from lazygrad.frontend.promotion import HALF, ONE, TWO, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
@@ -300,7 +300,7 @@ def frac(input: Tensor) -> Tensor:
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with that many decimals. Halves go to the even neighbour."""
     need_tensor("round", input)
-    if not integer("round", "decimals", decimals):
+    if decimals is None or not whole_number("round", "decimals", decimals):
         return _rounded("round", Op.ROUND, input)
     if not input._dtype.is_floating_point:
         raise NotImplementedError(f"round: decimals needs a floating point tensor, not {input._dtype.name}")

@@ -28,13 +28,13 @@ def _dropout(input: Tensor, p: float, training: bool, inplace: bool, shared_axes
         raise ValueError(f"dropout: p must lie between 0 and 1, not {p}")
     if not training or not p:
         return input
+    need_tensors("dropout", input)
     result = hooks.dropout(input, p, (*input.shape[: input.ndim - shared_axes], *(1,) * shared_axes))
     return input.copy_(result) if inplace else result
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """While training, zero each element with probability `p` and scale the others by `1 / (1 - p)`."""
-    need_tensors("dropout", input)
     return _dropout(input, p, training, inplace, 0)
 
 

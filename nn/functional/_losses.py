@@ -154,11 +154,10 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
 def _need_same_shape(name: str, input: Tensor, target: Tensor, *weights: Tensor | None) -> None:
     if input.shape != target.shape:
         raise ValueError(f"{name}: the target's shape {tuple(target.shape)} is not the input's {tuple(input.shape)}")
-    for weight in weights:
-        if weight is not None and lg.broadcast_shapes(weight.shape, input.shape) != input.shape:
-            raise RuntimeError(
-                f"{name}: a weight of {tuple(weight.shape)} is larger than the {tuple(input.shape)} input"
-            )
+    for shape in (tuple(getattr(weight, "shape", ())) for weight in weights):
+        if lg.broadcast_shapes(shape, input.shape).numel() > input.numel():
+            larger = f"a weight of {shape} is larger than the {tuple(input.shape)} input"
+            warnings.warn(f"{name}: {larger}, so they are broadcast, which is likely a mistake", stacklevel=3)
 
 
 def binary_cross_entropy_with_logits(
@@ -170,7 +169,7 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow. `pos_weight` scales the positive term."""
-    need_tensors("binary_cross_entropy_with_logits", input, target, optional=[weight, pos_weight])
+    need_tensors("binary_cross_entropy_with_logits", input, target, optional=[pos_weight])
     _need_same_shape("binary_cross_entropy_with_logits", input, target, weight, pos_weight)
     x, y = wide(input), wide(target)
     log_positive = logsigmoid(x)
@@ -198,7 +197,7 @@ def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """`-(target * log(input) + (1 - target) * log(1 - input))`, with each logarithm at least -100."""
-    need_tensors("binary_cross_entropy", input, target, optional=[weight])
+    need_tensors("binary_cross_entropy", input, target)
     _need_same_shape("binary_cross_entropy", input, target, weight)
     losses = _BinaryCrossEntropy.apply(wide(input), wide(target))
     return _reduced(losses if weight is None else losses * weight, reduction, input.dtype)

@@ -39,7 +39,7 @@ WRONG = table("""
 T.cdist(a, a.T)    T.cdist(v, v)    v.fill_diagonal_(0)    a.tensor_split(0)    a.quantile(2)    i.quantile(0.5)
 s.size(0)    s.stride(0)    a.view_as((5, 3))    a.expand_as(2)    a.lerp(1, 0.5)
 empty.median(0)    i.flatten().bincount()    v.bincount()    T.searchsorted(a, w)    T.bucketize(a, a)    i.nanmean()
-a.median(keepdim=True)    a.quantile(T.tensor([-0.01]))
+a.quantile(T.tensor([-0.01]))
 """)
 
 

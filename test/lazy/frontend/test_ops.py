@@ -195,9 +195,9 @@ F.gelu(a, approximate="fast")    F.cross_entropy(a, rows)    F.cross_entropy(a, 
 F.cross_entropy(a, -labels)
 F.cross_entropy(a, v[:3])    F.cross_entropy(a, labels, reduction="all")    F.binary_cross_entropy_with_logits(a, v)
 F.batch_norm(v[None], None, None, training=True)    F.group_norm(d, 3)    F.scaled_dot_product_attention(q, val, val)
-a.sum(True)    a.max(keepdim=True)    a.diff(-1)    a.tril(1.5)    a.movedim((), (0, 1))    T.tensordot(a, b, -1)
+a.diff(-1)    a.movedim((), (0, 1))    T.tensordot(a, b, -1)
 i.add(j, alpha=np.float32(0.5))    T.isclose(a, b, rtol=-1)    a.normal_(0, nan)    a.uniform_(0, inf)
-T.cat([a, None])    F.kl_div(i, unit)    F.batch_norm(i, v, v * v)    F.binary_cross_entropy_with_logits(a, unit, c)
+T.cat([a, None])    F.kl_div(i, unit)    F.batch_norm(i, v, v * v)
 """)
 
 
