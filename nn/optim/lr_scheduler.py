@@ -44,9 +44,7 @@ class LRScheduler:
             group.setdefault("initial_lr", group["lr"])
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self.base_lrs: list[float] = [group["initial_lr"] for group in optimizer.param_groups]
-        self._starting = True
-        self._advance()
-        self._starting = False
+        self._start()
 
     def get_lr(self) -> list[float]:
         """The rate that each group should have at `last_epoch`. To read the rates, use `get_last_lr`."""
@@ -64,6 +62,16 @@ class LRScheduler:
             return []
 
         hooks.fresh_scalars(advance, "numpy")  # so that `jit` calls it at each replay
+
+    def _start(self) -> None:
+        self._starting = True
+        self._advance()
+        self._starting = False
+
+    def _take_over(self) -> None:
+        """Set the rates of epoch 0, at a milestone of `SequentialLR`."""
+        self.last_epoch = -1
+        self._advance()
 
     def _advance(self) -> None:
         self.last_epoch += 1
@@ -90,6 +98,14 @@ class LRScheduler:
 _LRScheduler = LRScheduler  # the name under which many scripts still subclass it
 
 
+class _Scaling(LRScheduler):
+    """A schedule that scales the current rate. At a milestone of `SequentialLR` it goes back to the first one."""
+
+    def _take_over(self) -> None:
+        self._set(self.base_lrs)
+        super()._take_over()
+
+
 class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(epoch)`. There may be one function for each group."""
 
@@ -106,7 +122,7 @@ class LambdaLR(LRScheduler):
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
 
-class StepLR(LRScheduler):
+class StepLR(_Scaling):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
@@ -119,7 +135,7 @@ class StepLR(LRScheduler):
         return self._scaled(self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
 
 
-class MultiStepLR(LRScheduler):
+class MultiStepLR(_Scaling):
     """Multiplies the rate by `gamma` at each of the `milestones`."""
 
     def __init__(
@@ -132,7 +148,7 @@ class MultiStepLR(LRScheduler):
         return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
 
 
-class ExponentialLR(LRScheduler):
+class ExponentialLR(_Scaling):
     """Multiplies the rate by `gamma` every epoch."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
@@ -143,7 +159,7 @@ class ExponentialLR(LRScheduler):
         return self._scaled(1 if self._starting or not self.last_epoch else self.gamma)
 
 
-class ConstantLR(LRScheduler):
+class ConstantLR(_Scaling):
     """Holds the rate at `factor` times its value for the first `total_iters` epochs."""
 
     def __init__(self, optimizer: Optimizer, factor: float = 1 / 3, total_iters: int = 5, last_epoch: int = -1) -> None:
@@ -155,8 +171,13 @@ class ConstantLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return self._scaled({self.total_iters: 1 / self.factor, 0: self.factor}.get(self.last_epoch, 1))
 
+    def _take_over(self) -> None:
+        super()._take_over()
+        if self.total_iters <= 0:
+            self._set(self.base_lrs)
 
-class LinearLR(LRScheduler):
+
+class LinearLR(_Scaling):
     """Scales the rate by a factor that goes straight from `start_factor` to `end_factor` in `total_iters` epochs."""
 
     def __init__(
@@ -179,7 +200,7 @@ class LinearLR(LRScheduler):
         return self._scaled(1 + slope / (self.start_factor + slope * (self.last_epoch - 1)))
 
 
-class CosineAnnealingLR(LRScheduler):
+class CosineAnnealingLR(_Scaling):
     """Lowers the rate to `eta_min` along half a cosine, in `T_max` epochs."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
@@ -282,10 +303,14 @@ class SequentialLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         part = self._parts[bisect.bisect_right(self._milestones, self.last_epoch)]
-        if self.last_epoch in (0, *self._milestones):
-            part.last_epoch = -1
-            self._set(part.base_lrs)
-        part._advance()
+        if not self.last_epoch:  # every part changed the rates when it was made, and a OneCycleLR the initial ones
+            self._set(self.base_lrs)
+            part.last_epoch -= 1
+            part._start()
+        elif self.last_epoch in self._milestones:
+            part._take_over()
+        else:
+            part._advance()
         return part.get_last_lr()
 
     def state_dict(self) -> dict[str, Any]:

@@ -26,6 +26,9 @@ SCHEDULES = [
     "OneCycleLR(o, [1.0, 2.0], 15)",
     "OneCycleLR(o, 1.0, epochs=4, steps_per_epoch=4, anneal_strategy='linear')",
     "SequentialLR(o, [LinearLR(o, 0.1, total_iters=3), CosineAnnealingLR(o, 6), StepLR(o, 2)], [3, 9])",
+    "SequentialLR(o, [LinearLR(o, 0.1, total_iters=3), OneCycleLR(o, 1.0, 15)], [3])",
+    "SequentialLR(o, [StepLR(o, 2), ConstantLR(o, 0.5, 0), Halving(o)], [3, 6])",
+    "SequentialLR(o, [ExponentialLR(o, 0.5), StepLR(o, 2, last_epoch=2)], [0])",
     "ReduceLROnPlateau(o, patience=1, cooldown=1, min_lr=0.001)",
     "ReduceLROnPlateau(o, 'max', 0.5, 0, 0.3, 'abs')",
 ]
@@ -66,10 +69,14 @@ def test_optimizer_with_a_schedule_under_jit_and_resumed(device, torch, source, 
 
 
 def rates(library, source, resume_from=None):
+    class Halving(library.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            return [group["lr"] / 2 for group in self.optimizer.param_groups]
+
     def start():
         groups = [{"params": [library.ones(1)]}, {"params": [library.ones(1)], "lr": 0.5}]
         optimizer = library.optim.SGD(groups, 0.1, momentum=0.9)
-        return optimizer, eval(source, {**vars(library.optim.lr_scheduler), "o": optimizer})
+        return optimizer, eval(source, {**vars(library.optim.lr_scheduler), "o": optimizer, "Halving": Halving})
 
     (optimizer, schedule), seen = start(), []
     for epoch in range(14):
