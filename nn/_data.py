@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
@@ -90,7 +91,7 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: lg.Generator
         counts = [math.floor(total * share) for share in lengths]
         for position in range(total - sum(counts)):
             counts[position % len(counts)] += 1
-    elif counts != list(lengths):
+    elif not all(map(math.isclose, counts, lengths)):  # 0.7 * 10 is not quite 7
         raise ValueError(f"random_split: the lengths {list(lengths)} are neither counts nor fractions that add up to 1")
     if sum(counts) != total or min(counts) < 0:
         raise ValueError(f"random_split: the lengths {list(lengths)} do not add up to 1 or to the {total} items")
@@ -245,12 +246,14 @@ class DataLoader(Generic[Item]):
             batch_sampler = BatchSampler(dataset if self._streams else sampler, self.batch_size, drop_last)
         self.batch_sampler = batch_sampler
         self.collate_fn = collate_fn or (_converted if batch_sampler is None else default_collate)
-        self._built = True
+        self._own_batches = None if self.batch_size is None else batch_sampler
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # The batch sampler has been built from these, so a change would do nothing.
-        if name in ("batch_size", "drop_last", "sampler") and "_built" in vars(self) and value != vars(self)[name]:
-            raise ValueError(f"DataLoader: {name} cannot be changed: make a new loader")
+        batches = vars(self).get("_own_batches")
+        if name in ("batch_size", "drop_last", "sampler") and batches is not None and batches is self.batch_sampler:
+            old = getattr(self, name)
+            if value is not old and (name == "sampler" or value != old):
+                warnings.warn(f"DataLoader: its batch_sampler keeps the old {name}: make a new loader", stacklevel=2)
         super().__setattr__(name, value)
 
     def _source(self) -> Any:

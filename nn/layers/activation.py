@@ -7,6 +7,7 @@ from typing import Any
 import lazygrad as lg
 from lazygrad import Tensor
 from lazygrad.nn import functional as F
+from lazygrad.nn.layers.dropout import Dropout as Dropout  # pickled models name it here
 from lazygrad.nn.layers.stateless import Unary
 from lazygrad.nn.module import Module
 from lazygrad.nn.parameter import Parameter

@@ -15,10 +15,9 @@ import hashlib
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Any, Self
-
-import numpy as np
 
 import lazygrad as lg
 from lazygrad.nn.models.files import parse_object, replacing, write_text
@@ -55,10 +54,7 @@ class RunFolder:
         return run
 
     def save(self, model: GPT2, tokenizer: Tokenizer, state: dict[str, Any]) -> None:
-        """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores.
-
-        Weights that are not finite raise FloatingPointError, and the checkpoint is kept.
-        """
+        """Replace the checkpoint. `state` holds whatever else resuming takes, in a form that `lazygrad.save` stores."""
         _commit(self.path, model, tokenizer, {"state": state})
 
     def save_if_best(self, model: GPT2, tokenizer: Tokenizer, loss: float) -> bool:
@@ -94,12 +90,14 @@ class RunFolder:
         """The rows of metrics.jsonl, less a last one that a crash cut short."""
         file = self.path / _METRICS
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [_row(line, f"line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
+        return [parse_object(line, f"line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
 
     def rewind(self, step: int) -> None:
         """Forget the metrics after `step`, which a resumed run is about to repeat."""
-        rows = [row for row in self.metrics() if row["step"] <= step]
-        write_text(self.path / _METRICS, "".join(json.dumps(row) + "\n" for row in rows))
+        file, rows = self.path / _METRICS, self.metrics()
+        if not all(isinstance(row.get("step"), int | float) for row in rows):
+            raise ValueError(f'{file} is damaged: a line has no number as its "step"')
+        write_text(file, "".join(json.dumps(row) + "\n" for row in rows if row["step"] <= step))
 
     def plot(self) -> Path | None:
         """Draw the logged "loss" and "val_loss" to loss.png and return its path, or None without matplotlib."""
@@ -110,7 +108,7 @@ class RunFolder:
         figure, rows = Figure(figsize=(7, 4), layout="constrained"), self.metrics()
         axes = figure.subplots()
         for name, label, marker in (("loss", "training", ""), ("val_loss", "validation", "o")):
-            points = [row for row in rows if row.get(name) is not None]
+            points = [row for row in rows if "step" in row and row.get(name) is not None]
             steps, losses = [row["step"] for row in points], [row[name] for row in points]
             axes.plot(steps, losses, marker=marker, markersize=3, linewidth=1, label=label)
         axes.set(xlabel="step", ylabel="loss (nats a token)")
@@ -118,13 +116,6 @@ class RunFolder:
         axes.legend()
         figure.savefig(self.path / _PLOT, dpi=120)
         return self.path / _PLOT
-
-
-def _row(line: bytes, place: str) -> dict[str, Any]:
-    row = parse_object(line, place)
-    if not isinstance(row.get("step"), int | float):
-        raise ValueError(f'{place} is damaged: it has no "step"')
-    return row
 
 
 def _state_name(weights: Path) -> str:
@@ -150,9 +141,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _commit(folder: Path, model: GPT2, tokenizer: Tokenizer, content: dict[str, Any]) -> None:
-    for name, parameter in model.named_parameters():
-        if not np.isfinite(parameter.numpy()).all():
-            raise FloatingPointError(f"the model's {name} is not finite, so nothing in {folder} was replaced")
+    shutil.rmtree(folder / ".partial", ignore_errors=True)  # what a killed save of the first release left
     with replacing(folder, last=WEIGHTS, outdated=[_STATES, *TOKENIZER_FILES]) as aside:
         model.save_pretrained(aside)
         tokenizer.save_pretrained(aside)

@@ -68,7 +68,7 @@ def _read_settings(path: Path) -> dict[str, Any]:
     settings = {"n_positions": saved["n_ctx"]} if "n_ctx" in saved else {}
     settings |= {field.name: saved[field.name] for field in fields(GPT2Config) if field.name in saved}
     settings |= {name: saved[alias] for alias, name in _ALIASES.items() if alias in saved}
-    if not isinstance(settings.setdefault("tie_word_embeddings", True), bool):
+    if settings.setdefault("tie_word_embeddings", True) not in (True, False, None):
         raise ValueError(f"{path}: tie_word_embeddings must be true or false, not {saved['tie_word_embeddings']!r}")
     end = settings.get("eos_token_id")
     end = end[0] if isinstance(end, list) and end else end
@@ -155,8 +155,8 @@ class SavedModel:
             keys = file.keys()
             for key in keys:
                 name, stored = key.removeprefix(_PREFIX), file.get_slice(key)
-                if name in self._stored:
-                    raise ValueError(f"the weights of {self._source.name} hold {name} twice")
+                if name in self._stored and not np.array_equal(self._array(name), file.get_tensor(key)):
+                    raise ValueError(f"the weights of {self._source.name} hold {name} twice, with different values")
                 if not _MASK.fullmatch(name):
                     self._stored[name] = _Stored(path, key, stored.get_dtype(), tuple(stored.get_shape()))
 

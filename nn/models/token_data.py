@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -114,12 +115,12 @@ def _map_token_file(path: Path) -> NDArray[Any]:
     if not size or size % 2:
         raise ValueError(f"{path} is not a file of uint16 token ids: it has {size} bytes")
     tokens = np.memmap(path, "<u2", "r")
-    # Any bytes are some ids, so the usual mistakes would otherwise train on noise.
+    # Any bytes are some ids, so the usual mistakes would silently train on noise. Real ids can look the same.
     head = np.asarray(tokens[:_HEAD])
     if len(head) >= 128 and head[0::2].any() and not head[1::2].any():
-        raise ValueError(f"{path} seems to hold 32-bit or 64-bit ids, as every other one is 0: save them as uint16")
+        warnings.warn(f"{path} seems to hold 32-bit or 64-bit ids, as every other uint16 is 0", stacklevel=3)
     if len(head) >= 128 and re.fullmatch(rb"[ -~\t\r\n]*", head.tobytes()):
-        raise ValueError(f"{path} seems to hold text, and a .bin file holds uint16 token ids: rename it")
+        warnings.warn(f"{path} seems to hold text, but a .bin file is read as uint16 token ids", stacklevel=3)
     return tokens
 
 

@@ -137,14 +137,14 @@ class _BytePairs(Tokenizer):
         self._vocabulary, self._merges = vocabulary, merges
         added = added | ({END_OF_TEXT: vocabulary[END_OF_TEXT]} if END_OF_TEXT in vocabulary else {})
         # Of added tokens that start at one place the longest wins, so we find them: tiktoken would take any.
-        self._added = dict(sorted(added.items(), key=lambda pair: -len(pair[0])))
-        self.eos_token_id = self._added.get(END_OF_TEXT)
+        self._special = dict(sorted(added.items(), key=lambda pair: -len(pair[0])))
+        self.eos_token_id = self._special.get(END_OF_TEXT)
         self._bytes = {
             token: spelled.translate(_UNSPELL).encode("latin-1")
             for spelled, token in vocabulary.items()
-            if self._added.get(spelled) != token
+            if self._special.get(spelled) != token
         }
-        for text, token in self._added.items():
+        for text, token in self._special.items():
             if self._bytes.setdefault(token, text.encode()) != text.encode():
                 raise ValueError(f"is damaged: its added token {text!r} has the id {token}, which is another token's")
         # tiktoken numbers tokens by the order in which they merge, and a vocabulary may number them otherwise.
@@ -157,7 +157,7 @@ class _BytePairs(Tokenizer):
         """A token that looks like the result of a merge that is missing."""
         made = set(self._by_rank)
         for spelled, token in self._vocabulary.items():
-            if token not in made and spelled not in self._added:
+            if token not in made and spelled not in self._special:
                 halves = ((spelled[:at], spelled[at:]) for at in range(1, min(len(spelled), 256)))
                 if any(self._vocabulary.get(a) in made and self._vocabulary.get(b) in made for a, b in halves):
                     return spelled
@@ -172,15 +172,15 @@ class _BytePairs(Tokenizer):
         return tiktoken.Encoding("gpt2", pat_str=_PIECES, mergeable_ranks=ranks, special_tokens=unused)
 
     @cached_property
-    def _added_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({'|'.join(map(re.escape, self._added))})")
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({'|'.join(map(re.escape, self._special))})")
 
     def encode(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"encode: expected a string, not {type(text).__name__}")
         ids: list[int] = []
-        for place, part in enumerate(self._added_pattern.split(text) if self._added else [text]):
-            ids += [self._added[part]] if place % 2 else map(self._by_rank.__getitem__, self._ranks_of(part))
+        for place, part in enumerate(self._special_pattern.split(text) if self._special else [text]):
+            ids += [self._special[part]] if place % 2 else map(self._by_rank.__getitem__, self._ranks_of(part))
         return ids
 
     def _ranks_of(self, text: str) -> list[int]:
@@ -191,12 +191,12 @@ class _BytePairs(Tokenizer):
             raise ValueError(f"cannot tokenize a million or more white-space characters in a row ({error})") from None
 
     def _describe(self) -> dict[str, Any]:
-        return super()._describe() | {"ranked": self._by_rank, "special": list(self._added.items())}
+        return super()._describe() | {"ranked": self._by_rank, "special": list(self._special.items())}
 
     def _write(self, folder: Path) -> None:
         write_json(folder / VOCAB, self._vocabulary, indent=None)
         write_text(folder / MERGES, "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in self._merges))
-        added = dict(self._added)
+        added = dict(self._special)
         if END_OF_TEXT in self._vocabulary:
             del added[END_OF_TEXT]
         if added:

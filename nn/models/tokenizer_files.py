@@ -6,6 +6,7 @@ no merges is a character tokenizer.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def read_tables(source: Source) -> Tables:
     if kind == "char":
         raise ValueError(f"{source.name} names a character tokenizer, but has no {VOCAB} of single characters")
     if settings.get("add_prefix_space"):
-        raise ValueError(f"{settings_file} sets add_prefix_space, so it splits text in another way than GPT-2's")
+        warnings.warn(f"{settings_file} sets add_prefix_space, which is ignored: add the space yourself", stacklevel=3)
     if combined:
         return _read_combined(combined)
     merges = merges or (source.fetch(MERGES) if vocab else None)

@@ -171,7 +171,9 @@ class Optimizer:
             if number in state_dict["state"]
         }
         for param, saved_state in state.items():
-            for name in self._needed_state if saved_state else ():
+            # A subclass with its own `step` may keep other state, and before the first step none is needed.
+            is_needed = type(self).step is Optimizer.step and saved_state and saved_state.get("step") != 0
+            for name in self._needed_state if is_needed else ():
                 if not isinstance(saved_state.get(name), Tensor) or saved_state[name].shape != param.shape:
                     lack = f"the saved state has no {name} of shape {tuple(param.shape)}"
                     raise ValueError(f"{lack}: it is damaged, or belongs to another kind of optimizer")

@@ -88,10 +88,18 @@ def test_errors(error, action):
         action()
 
 
-def test_what_would_do_nothing_or_drop_items_raises():
-    loader = DataLoader(range(6), 2)
-    loader.batch_size = 2
-    with pytest.raises(ValueError, match="batch_size cannot be changed"):
+@pytest.mark.filterwarnings("error")
+def test_a_change_to_a_loader_warns_only_if_it_does_nothing():
+    loader, single = DataLoader(range(6), 2), DataLoader(range(6), None)
+    loader.batch_size, single.sampler = 2, np.array([4, 1])
+    with pytest.warns(UserWarning, match="keeps the old batch_size"):
         loader.batch_size = 3
+    assert len(loader) == 3 and list(single) == [4, 1]
+    loader.batch_sampler, loader.batch_size = [[0, 1, 2, 3]], 4
+    assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3]]
+
+
+def test_counts_may_be_floats_that_are_nearly_whole():
+    assert [len(part) for part in random_split(range(100), [0.07 * 100, 93])] == [7, 93]
     with pytest.raises(ValueError, match="neither counts nor fractions"):
         random_split(range(4), [2.5, 2.5])

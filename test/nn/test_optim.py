@@ -136,6 +136,13 @@ def test_clipping_scales_gradients_with_one_source_once_each():
         nn.utils.clip_grad_norm_([a, b], 1.0, error_if_nonfinite=True)
 
 
+def test_a_subclass_with_its_own_step_loads_its_own_state():
+    own = type("Own", (AdamW,), {"step": lambda self: None})(parameters(lg))
+    groups = own.state_dict()["param_groups"]
+    own.load_state_dict({"state": {0: {"step": 3, "mean": lg.ones(())}}, "param_groups": groups})
+    assert own.state_dict()["state"][0]["mean"].item() == 1
+
+
 def test_another_optimizers_state_changes_no_update_rule():
     a, b = parameters(lg)
     (a * b).sum().backward()

@@ -1,6 +1,7 @@
 """The files in frozen/ are version 1 of each stored format. They must go on opening, so never write them anew."""
 
 import math
+import pickle
 import shutil
 
 import pytest
@@ -35,6 +36,11 @@ def test_a_run_resumes(tmp_path, monkeypatch):
     assert gpt2.main(["train", "--resume", "run", "--steps", "6"]) == 0
     losses = [row["loss"] for row in RunFolder("run").metrics() if "loss" in row]
     assert losses == pytest.approx([1.614261, 1.599392, 1.664329, 1.613921, 1.610017, 1.592937], abs=1e-4)
+
+
+def test_pickled_layers_are_found_under_their_first_names():
+    for module, name in [("elementwise", "ReLU"), ("elementwise", "Dropout2d"), ("activation", "Dropout")]:
+        assert pickle.loads(f"clazygrad.nn.layers.{module}\n{name}\n.".encode()) is getattr(lg.nn, name)
 
 
 def test_a_web_mlp_file():

@@ -136,17 +136,24 @@ def test_metrics_rewind_past_a_torn_line(tmp_path):
     assert run.plot().read_bytes().startswith(b"\x89PNG")
 
 
-def test_weights_that_are_not_finite_replace_nothing(tmp_path):
+def test_a_loss_that_is_not_finite_is_never_best_but_any_weights_can_be_saved(tmp_path):
     run, model = RunFolder.create(tmp_path), small_gpt2()
     save(run, 1)
     assert run.save_if_best(model, TOKENIZER, 2.0)
     assert not any(run.save_if_best(model, TOKENIZER, loss) for loss in (math.nan, -math.inf))
     model.wpe.weight.data[3, 3] = math.nan
-    with pytest.raises(FloatingPointError, match=r"wpe\.weight is not finite"):
-        run.save(model, TOKENIZER, {"step": 2})
-    with pytest.raises(FloatingPointError):
-        run.save_if_best(model, TOKENIZER, 1.0)
-    assert whole_step(tmp_path) == 1 and RunFolder(tmp_path).best_loss == 2
+    (tmp_path / ".partial").mkdir()
+    run.save(model, TOKENIZER, {"step": 2})
+    assert GPT2.from_pretrained(tmp_path).wpe.weight[3, 3].isnan() and run.load_state() == {"step": 2}
+    assert RunFolder(tmp_path).best_loss == 2 and not list(tmp_path.glob(".*"))
+
+
+def test_only_rewinding_needs_numbered_metrics(tmp_path):
+    run = RunFolder.create(tmp_path)
+    run.log("final", loss=1.0)
+    with pytest.raises(ValueError, match='no number as its "step"'):
+        run.rewind(1)
+    assert run.metrics() == [{"step": "final", "loss": 1.0}]
 
 
 def sizes(folder):

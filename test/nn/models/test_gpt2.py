@@ -166,7 +166,11 @@ def test_transformers_other_names_for_the_sizes(torch, folder):
     np.testing.assert_allclose(ours(lg.tensor(IDS)).numpy(), theirs.detach().numpy(), atol=1e-4)
 
 
-def test_a_weight_under_two_names_is_refused(folder):
+def test_a_weight_under_two_names_must_be_the_same(folder):
+    expected = GPT2.from_pretrained(folder)(lg.tensor(IDS))
+    edit_config(folder, tie_word_embeddings=1)
+    edit_weights(folder, lambda old: old | {"ln_f.bias": old["transformer.ln_f.bias"]})
+    assert GPT2.from_pretrained(folder)(lg.tensor(IDS)).equal(expected)
     edit_weights(folder, lambda old: old | {"ln_f.bias": old["transformer.ln_f.weight"]})
     with pytest.raises(ValueError, match=r"ln_f\.bias twice"):
         GPT2.from_pretrained(folder)

@@ -72,8 +72,9 @@ def test_tokenizer_files_that_would_give_other_ids_say_so(tmp_path):
     with pytest.warns(UserWarning, match="cut short: none makes the token 'Ġthe'"):
         Tokenizer.from_pretrained(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
-    with pytest.raises(ValueError, match="add_prefix_space"):
+    with pytest.warns(UserWarning, match="add_prefix_space|cut short") as caught:
         Tokenizer.from_pretrained(tmp_path)
+    assert "add_prefix_space" in str(caught[0].message)
 
 
 def test_text_that_strains_tiktoken(tmp_path):
@@ -167,13 +168,19 @@ def test_bad_data_is_named(tmp_path):
         ("other.txt", b"abc", "other.txt: .*'c'"),
         ("odd.bin", b"abc", "odd.bin is not"),
         ("large.bin", b"\x09\x00" * 9, "large.bin holds the id 9"),
-        ("wide.bin", np.ones(99, "<u4").tobytes(), "wide.bin seems to hold 32-bit"),
-        ("text.bin", b"ab ba\n" * 99, "text.bin seems to hold text"),
         ("short.txt", b"abab", "too few"),
     ]:
         (tmp_path / name).write_bytes(content)
         with pytest.raises(ValueError, match=message):
             TokenData(tmp_path / name, tokenizer).sample(1, 4, 0)
+
+
+@pytest.mark.parametrize(("ids", "looks"), [([1, 0], "32-bit"), ([0x2020, 0x2021], "text")])
+def test_ids_that_look_like_a_mistake_load_with_a_warning(tmp_path, ids, looks):
+    np.array(ids * 99, "<u2").tofile(tmp_path / "ids.bin")
+    with pytest.warns(UserWarning, match=f"ids.bin seems to hold {looks}"):
+        data = TokenData(tmp_path / "ids.bin", Tokenizer.from_characters(map(chr, range(0x2022))))
+    assert next(data.batches(1, 2))[0].tolist() == [ids]
 
 
 def test_evaluation_counts_every_token_once(tmp_path):
