@@ -29,10 +29,19 @@ from typing import Any
 from tqdm import tqdm
 
 import lazygrad as lg
+from lazygrad.examples import gpt2_settings, gpt2_training
 from lazygrad.examples.gpt2_common import DEFAULT_MODEL, device_name, encode_prompt, say, size_of
 from lazygrad.examples.gpt2_settings import PRESETS, Settings, flag
 from lazygrad.examples.gpt2_training import train
 from lazygrad.nn.models import GPT2, TokenData, Tokenizer, evaluate, export_text_page, inspection_page
+
+
+def __getattr__(name: str) -> Any:
+    """Scripts import the parts of training from this module too."""
+    for module in (gpt2_settings, gpt2_training):
+        if not name.startswith("_") and hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def load(args: argparse.Namespace) -> tuple[GPT2, Tokenizer]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -44,7 +45,7 @@ class Settings:
     def __post_init__(self) -> None:
         for each in fields(self):
             value, least = getattr(self, each.name), each.metadata["least"]
-            kind: Any = int | float if isinstance(each.default, float) else type(each.default)
+            kind: Any = {float: Real, int: Integral, str: str}[type(each.default)]
             if not isinstance(value, kind):
                 raise ValueError(f"{flag(each.name)} cannot be {value!r}")
             if not isinstance(value, str) and not least <= value < math.inf:

@@ -69,7 +69,7 @@ def build_model(start: str | None, settings: Settings, tokenizer: Tokenizer) -> 
 def load_state(folder: str) -> dict[str, Any]:
     state = RunFolder(folder).load_state()
     match state:
-        case {"step": int(step), "seconds": int() | float(), "settings": dict(), "fingerprint": str(), "optimizer": _}:
+        case {"step": int(step), "seconds": int() | float(), "settings": {}, "fingerprint": str(), "optimizer": {}}:
             files = [state.get("data"), state.get("val_data")]
             if step > 0 and all(isinstance(each, list) and set(map(type, each)) <= {str} for each in files):
                 return state
@@ -91,20 +91,19 @@ def claim_folder(args: argparse.Namespace) -> RunFolder:
 class Trainer:
     """A model and its optimizer, on one rank."""
 
-    def __init__(self, model: GPT2, settings: Settings, world: World) -> None:
+    def __init__(self, model: GPT2, settings: Settings, world: World, saved: dict[str, Any] | None = None) -> None:
         self.model, self.settings, self.world = model, settings, world
         world.broadcast_weights(model)
         self.parameters = list(model.parameters())
         matrices, vectors = ([p for p in self.parameters if p.ndim == ndim] for ndim in (2, 1))
         self.optimizer = AdamW([{"params": matrices}, {"params": vectors}])
-        self._apply_settings()
+        if saved is not None:
+            self._restore(saved)
+        for group, decay in zip(self.optimizer.param_groups, (settings.weight_decay, 0.0), strict=True):
+            group.update(self.optimizer.defaults, betas=(0.9, settings.beta2), weight_decay=decay)
         self.backward, self.update = lg.jit(self._backward), lg.jit(self._update)
 
-    def _apply_settings(self) -> None:
-        for group, decay in zip(self.optimizer.param_groups, (self.settings.weight_decay, 0.0), strict=True):
-            group.update(self.optimizer.defaults, betas=(0.9, self.settings.beta2), weight_decay=decay)
-
-    def restore(self, optimizer_state: Any) -> None:
+    def _restore(self, optimizer_state: Any) -> None:
         """Take a resumed run's running averages. Flags may have changed the settings since."""
         try:
             self.optimizer.load_state_dict(optimizer_state)
@@ -112,7 +111,6 @@ class Trainer:
             raise ValueError(f"the optimizer's state in the checkpoint is damaged: {error!r}") from None
         if len(self.optimizer.state) != len(self.parameters):
             raise ValueError("the optimizer's state in the checkpoint is damaged: it lacks some parameters")
-        self._apply_settings()
 
     def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         with lg.autocast(inputs.device.type, lg.bfloat16, enabled=self.settings.dtype == "bfloat16"):
@@ -173,6 +171,13 @@ def deferred_interrupts() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
+def require_finite(values: dict[str, float], step: int, saved_step: int) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            kept = f"the checkpoint of step {saved_step} is kept" if saved_step else "there is no checkpoint yet"
+            raise FloatingPointError(f"{name} is {value} at step {step}, so training stopped and {kept}; lower --lr")
+
+
 class Run:
     """A training run, on one rank. Only rank 0 has a `folder`, and only it writes and speaks."""
 
@@ -195,9 +200,7 @@ class Run:
         self.train_data.sample(1, self.settings.context, 0)
         next(self.val_data.batches(1, self.settings.context))
 
-        self.world, self.trainer = world, Trainer(self.model, self.settings, world)
-        if saved:
-            self.trainer.restore(saved["optimizer"])
+        self.world, self.trainer = world, Trainer(self.model, self.settings, world, saved.get("optimizer"))
         self.step = self.saved_step = saved.get("step", 0)
         self.folder = None if world.rank else RunFolder(args.resume) if saved else claim_folder(args)
         self.began: float = time.perf_counter() - saved.get("seconds", 0)
@@ -240,7 +243,7 @@ class Run:
         settings, ranks = self.settings, self.world.size
         loss = self.world.sum([sum(part.item() for part in losses)])[0] / ranks
         metrics = {"loss": loss, "grad_norm": norm.item(), "lr": settings.learning_rate(step)}
-        self.require_finite(metrics, step)
+        require_finite(metrics, step, self.saved_step)
         if self.folder:
             self.folder.log(step, **metrics, seconds=self.seconds())
             rate = (bar.format_dict["rate"] or 0) * settings.batch_size * settings.accumulate * ranks * settings.context
@@ -250,18 +253,11 @@ class Run:
     def validate(self, in_full: bool) -> None:
         """Before a save alone, one batch is enough to show that the newest weights are sound."""
         loss = self.trainer.validate(self.val_data, self.settings.eval_batches if in_full else 1)
-        self.require_finite({"val_loss": loss}, self.step)
+        require_finite({"val_loss": loss}, self.step, self.saved_step)
         if self.folder and in_full:
             self.folder.log(self.step, val_loss=loss, seconds=self.seconds())
             is_best = self.folder.save_if_best(self.model, self.tokenizer, loss)
             say(f"step {self.step}: validation loss {loss:.4f}" + (", the best so far" if is_best else ""))
-
-    def require_finite(self, values: dict[str, float], step: int) -> None:
-        kept = f"the checkpoint of step {self.saved_step} is kept" if self.saved_step else "there is no checkpoint yet"
-        for name, value in values.items():
-            if not math.isfinite(value):
-                what = f"{name} is {value} at step {step}"
-                raise FloatingPointError(f"{what}, so training stopped and {kept}; lower --lr")
 
     def save(self) -> None:
         if self.folder:
@@ -282,11 +278,15 @@ class Run:
 def train(args: argparse.Namespace) -> int:
     with World() as world:
         lg.set_default_device(world.device)
-        run = Run(args, world)
-        if run.folder:
-            run.folder.rewind(run.step)
-            run.introduce(run.folder)
-        interrupted = run.loop()
-        if run.folder:
-            run.conclude(run.folder, interrupted)
-        return 130 if interrupted else 0
+        return train_on(world, args)
+
+
+def train_on(world: World, args: argparse.Namespace) -> int:
+    run = Run(args, world)
+    if run.folder:
+        run.folder.rewind(run.step)
+        run.introduce(run.folder)
+    interrupted = run.loop()
+    if run.folder:
+        run.conclude(run.folder, interrupted)
+    return 130 if interrupted else 0

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -143,6 +144,15 @@ def test_bad_input_gets_one_line(cli, model, words, message):
     last = cli(words, status=1).err.splitlines()[-1]
     assert "error: " in last and message in last
     assert not Path("out").exists()
+
+
+def test_scripts_can_import_the_parts_of_training():
+    from lazygrad.examples.gpt2 import PRESETS, Trainer, World, build_model
+
+    settings = replace(PRESETS["tiny"], steps=np.int64(1), width=8)
+    with World() as world:
+        trainer = Trainer(build_model(None, settings, Tokenizer.from_characters("ab")), settings, world, None)
+    assert [group["weight_decay"] for group in trainer.optimizer.param_groups] == [0.1, 0]
 
 
 REFUSALS = {"gated": (403, "GatedRepo"), "forbidden": (403, "Forbidden"), "busy": (503, "Busy")}
@@ -317,9 +327,8 @@ def test_a_stopped_run_goes_on_as_if_never_stopped(cli, how):
     with subprocess.Popen(arguments, env=ENVIRONMENT, stderr=subprocess.DEVNULL) as process:
         try:
             wait_for(lambda: len(logged("run")) > 2, process)
-            wait_for(
-                lambda: how == "SIGINT" or Path("run/.lazygrad-partial/config.json").exists(), process
-            )  # in mid-save
+            mid_save = Path("run/.lazygrad-partial/config.json")
+            wait_for(lambda: how == "SIGINT" or mid_save.exists(), process)
             process.send_signal(getattr(signal, how))
             assert process.wait(120) == (130 if how == "SIGINT" else -9)
         finally:
