@@ -28,7 +28,7 @@ y = leaf * 2; y.retain_grad(); y.sum().backward(inputs=leaf); y.grad is None
 y = Same.apply(leaf); y.add_(1); leaf.tolist() == [1, 1]
 lg.tensor([-1, math.nan, 2]).expand(20, 3).multinomial(1).eq(2).all()
 lg.tensor([-1.0, 2]).bernoulli().tolist() == [0, 1]
-F.binary_cross_entropy(x, x).shape == ()
+F.binary_cross_entropy(x, x).shape == ()    (x * 1e20).std().isinf()
 F.max_pool1d(lg.full((1, 3), math.nan), 3, return_indices=True)[1].item() == 0
 next(iter(DataLoader([1, 2], 2, num_workers=2, prefetch_factor=4, persistent_workers=True))).device == x.device
 """)
@@ -113,6 +113,21 @@ def test_a_checkpoint_updates_running_statistics_twice():
     norm = nn.BatchNorm1d(1, momentum=0.5)
     lg.utils.checkpoint.checkpoint(norm, lg.tensor([[3.0], [5]])).sum().backward()
     assert norm.running_mean.item() == 3
+
+
+def test_like_pytorch_a_checkpoint_rewinds_only_the_default_generator(torch):
+    import torch.utils.checkpoint
+
+    def repeats_its_draws(library, generator):
+        x = library.ones(4, requires_grad=True)
+        y = library.utils.checkpoint.checkpoint(
+            lambda x: x * library.rand(4, generator=generator), x, use_reentrant=False
+        )
+        y.sum().backward()
+        return x.grad.equal(y)
+
+    for library in (lg, torch):
+        assert repeats_its_draws(library, None) and not repeats_its_draws(library, library.Generator().manual_seed(0))
 
 
 def test_under_jit_a_forward_hook_runs_once_and_its_ops_are_replayed():
