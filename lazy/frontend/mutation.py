@@ -95,7 +95,7 @@ def settle_total(total: Tensor) -> Tensor:
     if cell.node.size != 1 or total._step is not None or watching.watcher is not None:
         return total
     node, terms = unshaped(cell.node), 0
-    while node.op in (Op.ADD, Op.CAST) and terms < MAX_UNREAD_TERMS:
+    while node.op in (Op.ADD, Op.CAST, Op.COMMIT) and terms < MAX_UNREAD_TERMS:
         terms += node.op is Op.ADD
         node = unshaped(node.srcs[0])
     del node  # a plan would take this reference for a reader

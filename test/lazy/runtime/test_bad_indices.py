@@ -209,3 +209,11 @@ def test_an_op_that_makes_a_new_tensor_is_never_skipped(device, name):
     with pytest.raises(IndexError):
         x.tolist()
     assert made.tolist() == expected
+
+
+def test_an_unread_total_of_checked_terms_does_not_hold_every_batch():
+    batch, total, before, most = np.ones((4, 4096), np.float32), lg.zeros(()), lg.stats().bytes_live, 0
+    for _ in range(48):
+        total += lg.tensor(batch)[lg.tensor([1, 3]) + 0].mean()
+        most = max(most, lg.stats().bytes_live - before)
+    assert total.item() == 48 and most < 20 * batch.nbytes
