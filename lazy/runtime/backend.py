@@ -27,6 +27,7 @@ class Stats:
     compiles: int = 0
     bytes_live: int = 0
     bytes_peak: int = 0
+    index_errors: int = 0  # reads that raised for a bad index; before each, writes may have been skipped
 
     def _count_bytes(self, change: int) -> None:
         self.bytes_live += change

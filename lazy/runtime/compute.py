@@ -97,6 +97,7 @@ def download(node: Node, device: Device) -> NDArray[Any]:
             flat = backend.download(source.payload, node.size, node.dtype)
         except IndexError as error:
             doubts.note_failure(error)
+            backend.stats.index_errors += 1
             raise
         if node.size:  # or the device was not asked
             doubts.note_clean_read(source.doubt if is_underway else doubts.runs)

@@ -186,7 +186,7 @@ def synchronize(device: str | Device | None = None) -> None:
 
 
 def stats(device: str | Device | None = None) -> Stats:
-    """A snapshot of the counters of `device`, or of the default device."""
+    """A snapshot of a device's `launches`, `submits`, `compiles`, `bytes_live`, `bytes_peak` and `index_errors`."""
     backend = resolve(device)._backend
     with lock:
         backend.flush()

@@ -106,7 +106,7 @@ def _continue(model: GPT2, texts: list[list[int]], count: int, options: Options)
     if seed is None:
         seed = 0 if method.greedy else int(lg.randint(0, 2**31 - 1, (), device="numpy").item())
     generators = [np.random.default_rng(seed + row) for row in range(len(texts))]
-    slid = False
+    slid, draws = False, np.zeros((len(texts), 0), np.float32)  # the draws that are not used yet
 
     with borrow_decoder(model, spec) as decoder:
         while count:
@@ -117,7 +117,9 @@ def _continue(model: GPT2, texts: list[list[int]], count: int, options: Options)
             windows = [_window(text, context, stride) for text in texts]
             longest = max(map(len, windows))
             run = min(count, context - longest + 1) if options.use_cache else 1
-            draws = np.stack([generator.random(run, np.float32) for generator in generators])
+            if not draws.size:
+                draws = np.stack([generator.random(run, np.float32) for generator in generators])
+            errors = lg.stats(spec.device).index_errors
             decoder.sampler.prepare(options, texts, longest - 1, draws)
             queued = decoder.start(windows)
             for step in range(run):
@@ -125,9 +127,11 @@ def _continue(model: GPT2, texts: list[list[int]], count: int, options: Options)
                 if step + 1 < run:
                     queued = decoder.advance(ready)  # keeps the device busy while the host reads
                 tokens = [row[0] for row in ready.tolist()]
+                if lg.stats(spec.device).index_errors != errors:
+                    break  # someone else's bad index may have left a hole in the cache, so read the text again
                 if NO_TOKEN in tokens:
                     raise RuntimeError(_not_finite(weight.dtype, len(texts[tokens.index(NO_TOKEN)])))
                 for text, token in zip(texts, tokens, strict=True):
                     text.append(token)
+                count, draws = count - 1, draws[:, 1:]
                 yield tokens
-            count -= run

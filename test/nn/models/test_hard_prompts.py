@@ -59,3 +59,17 @@ def test_a_checkpoint_names_its_own_tokenizer(tmp_path):
     model, tokenizer = reloaded(tmp_path)
     text = tokenizer.decode(model.generate(tokenizer.encode("b"), 20, temperature=50, seed=0))
     assert text.startswith("b") and set(text) <= set("abc")
+
+
+def test_a_stream_is_not_disturbed_by_a_bad_index_elsewhere(pair):
+    model, _ = pair
+    model.h[0].attn.c_proj.weight.data.mul_(100)  # so that every cached token matters
+    options = {"max_new_tokens": 12, "seed": 1}
+    expected = model.generate([5, 6, 7], **options)[3:]
+    stream = model.stream([5, 6, 7], **options)
+    tokens = [next(stream) for _ in range(3)]
+    with pytest.raises(IndexError):
+        failed = lg.ones(4)[lg.tensor([2]) * 2].realize()
+        tokens.append(next(stream))  # it was queued before the bad index, and queues the next one after it
+        failed.tolist()
+    assert [*tokens, *stream] == expected
