@@ -156,13 +156,19 @@ def _scatter(node: Node, limits: Limits) -> Node:
 
 
 def _attention(node: Node, limits: Limits) -> Node:
-    """With a mask and a length, a gradient has nine buffers. Its two statistics can share one."""
-    if len(node.srcs) < 10 or limits.bindings > 8 or Op.CONST in (node.srcs[4].op, node.srcs[6].op):
+    """A gradient takes seven buffers, and up to three optional ones. Its statistics and its length can share one."""
+    optional = [src for src in node.srcs[4:7] if src.op is not Op.CONST]
+    if len(node.srcs) < 10 or 7 + len(optional) <= limits.bindings:
         return node
-    both = build.store(build.concatenate(node.srcs[8:], 0))
-    batch = node.shape[0]
-    statistics = [build.slice_(both, [Span(0, _int(start), batch)]) for start in (0, batch)]
-    return build.attention((*node.srcs[:8], *statistics), node.arg, node.dtype)
+    operands = list(node.srcs)
+    places = [8, 9] if operands[6].op is Op.CONST else [8, 9, 6]
+    parts = [build.reshape(build.cast(operands[i], dtypes.float32), (operands[i].size,)) for i in places]
+    packed, start = build.store(build.concatenate(parts, 0)), 0
+    for i, part in zip(places, parts, strict=True):
+        piece = build.slice_(packed, [Span(0, _int(start), part.size)])
+        operands[i] = build.cast(build.reshape(piece, operands[i].shape), operands[i].dtype)
+        start += part.size
+    return build.attention(tuple(operands), node.arg, node.dtype)
 
 
 _REWRITES = {

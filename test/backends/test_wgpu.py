@@ -196,8 +196,10 @@ def test_a_slice_of_a_reductions_rows_is_written_by_its_kernel(start, length):
     agree("wgpu", write, (4, 8), (6, 16))
 
 
-def test_attention_gradients_with_a_mask_and_a_length_fit_a_browsers_bindings():
+@pytest.mark.parametrize(("length", "dropout"), [(5, 0), (None, 0.5), (5, 0.5)])
+def test_attention_gradients_with_every_option_fit_a_browsers_bindings(length, dropout):
     def masked(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask.realize() > 0, key_length=lg.tensor(5))
+        key_length = length and (lg.tensor(length) + 0).realize()
+        return F.scaled_dot_product_attention(q, k, v, mask.realize() > 0, dropout, key_length=key_length).realize()
 
     agree(open_variant(**VARIANTS["browser"]), with_gradients(masked), *[(2, 1, 6, 8)] * 3, (int, 4, 6, 6))
