@@ -21,7 +21,9 @@ from lazygrad.ops.primitives import COMPARISONS, Op
 
 _FORMS: Forms = {
     **COMMON_FORMS,
-    (Op.NEG, "i32"): "-{0}",
+    # From a zero that the compiler cannot see: NVIDIA's loses a negation inside an integer `min` or `max` of three.
+    (Op.NEG, "i32"): "bitcast<i32>(place.z) - {0}",
+    (Op.NEG, "u32"): "place.z - {0}",
     (Op.ABS, "f32"): "abs({0})",
     (Op.ABS, "i32"): "abs({0})",
     (Op.FLOOR, "f32"): "floor({0})",

@@ -154,6 +154,15 @@ def test_integers_wrap_and_divide_at_their_limits(name, device):
         equal(result.numpy(), expected, err_msg=f"result {number}")
 
 
+@pytest.mark.parametrize("length", [3, 4, 12])
+def test_extremes_of_negated_integers(length, device):
+    a = np.random.default_rng(0).integers(-9, 9, (40, length), np.int32)
+    x = lg.tensor(a)
+    equal((-x).amin(1).numpy(), (-a).min(1))
+    equal((-x).amax(1).numpy(), (-a).max(1))
+    equal(lg.maximum(lg.maximum(-x[:, 0], -x[:, 1]), -x[:, 2]).numpy(), (-a[:, :3]).max(1))
+
+
 @pytest.fixture
 def clang():
     if not find_clang():
