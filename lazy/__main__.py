@@ -84,6 +84,11 @@ def _check_remainder(device: str) -> None:
     _expect("//", x // y, a // b)
 
 
+def _check_negation(device: str) -> None:
+    a = np.random.default_rng(0).integers(-9, 9, (40, 4))
+    _expect("(-x).amin", (-lg.tensor(a, device=device)).amin(1), (-a).min(1))
+
+
 def _check_matmul(device: str) -> None:
     """On sizes that span several tiles and fill none. Small integers make the result exact in any order."""
     generator = np.random.default_rng(0)
@@ -97,6 +102,7 @@ _CHECKS: dict[str, Callable[[str], None]] = {
     "infinity": _check_infinity,
     "order of arithmetic": _check_order,
     "integer remainder": _check_remainder,
+    "integer negation": _check_negation,
     "row sums": _check_sums,
     "tiled matmul": _check_matmul,
     "attention": _check_attention,

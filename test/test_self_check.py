@@ -21,7 +21,7 @@ def test_every_device_is_listed_and_passes(adapter):
     headings = [line for line in result.stdout.splitlines() if not line.startswith(" ")]
     assert [line.split(": ")[0] for line in headings] == [info.device for info in lg.devices()]
     assert [line for line in headings if line.endswith("the default")] == headings[:1]
-    assert result.stdout.count(": ok") == 8 * len(headings)
+    assert result.stdout.count(": ok") == 9 * len(headings)
     assert "max-storage-buffer-binding-size=" in result.stdout
 
 
@@ -31,7 +31,7 @@ def test_a_wrong_result_fails(monkeypatch, capsys):
     assert main([]) == 1
     out, err = capsys.readouterr()
     assert "NaN: FAILED: relu gave 0.0 in place of nan" in out
-    assert out.count(": ok") == 7
+    assert out.count(": ok") == 8
     assert "failed on numpy" in err
 
 

@@ -29,13 +29,13 @@ _FORMS: Forms = {
     (Op.ATAN2, "f32"): "atan2f({0}, {1})",
     # Signed overflow is undefined in C, and unsigned arithmetic wraps.
     **{(op, "i32"): "(u32)" + COMMON_FORMS[op] for op in (Op.ADD, Op.SUB, Op.MUL)},
-    # From a zero that the compiler cannot see: it loses a negation inside an integer `min` or `max` of three.
-    Op.NEG: "blockIdx.z - {0}",
+    Op.NEG: "blockIdx.z - {0}",  # from a hidden zero: see `Code.opaque`
     (Op.ABS, "i32"): "{0} < 0 ? 0u - {0} : {0}",
     Op.SHL: "(u32){0} << ({1} & 31)",
     Op.SHR: "{0} >> ({1} & 31)",
     Op.WHERE: "{0} ? {1} : {2}",
-    Do.ZERO: "0.0f",
+    Do.ZERO: "blockIdx.z",
+    (Do.ZERO, "f32"): "0.0f",
     Do.IS_NAN: "{0} != {0}",
     Do.FMA: "fmaf({0}, {1}, {2})",
     Do.QUICK_MAX: "fmaxf({0}, {1})",

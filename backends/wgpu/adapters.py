@@ -19,9 +19,8 @@ from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.interrupts import Uninterrupted
 
 _TYPES = {"DiscreteGPU": "discrete gpu", "IntegratedGPU": "integrated gpu", "Unknown": "unknown", "CPU": "cpu"}
-_NVIDIA = 0x10DE
 # The narrowest subgroup of each vendor's GPUs, by PCI id: NVIDIA, AMD, Apple, Intel.
-_SUBGROUPS = {_NVIDIA: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
+_SUBGROUPS = {0x10DE: 32, 0x1002: 32, 0x106B: 32, 0x8086: 8}
 
 BROWSER_LIMITS = {
     "max-storage-buffers-per-shader-stage": 8,
@@ -52,11 +51,19 @@ def _type(adapter: Any) -> str:
     return _TYPES.get(adapter.info["adapter_type"], "unknown")
 
 
+def _can_compute(adapter: Any) -> bool:
+    """wgpu also lists OpenGL drivers from before compute shaders, which came with 4.3 and with ES 3.1."""
+    version = re.match(r"(OpenGL ES )?(\d+)\.(\d+)", adapter.info["description"])
+    if adapter.info["backend_type"] != "OpenGL" or version is None:
+        return True
+    return (int(version[2]), int(version[3])) >= ((3, 1) if version[1] else (4, 3))
+
+
 @cache
 def adapters() -> list[Any]:
     """Best first: by type, and OpenGL after the APIs that were made for compute."""
     with Uninterrupted(), _quiet_drivers():
-        found = list(wgpu.gpu.enumerate_adapters_sync())
+        found = list(filter(_can_compute, wgpu.gpu.enumerate_adapters_sync()))
         lifetime.watch()
     order = list(_TYPES.values())
     found.sort(key=lambda each: (_type(each) == "cpu", each.info["backend_type"] == "OpenGL", order.index(_type(each))))
@@ -75,12 +82,6 @@ def _subgroup(info: Mapping[str, Any]) -> int:
     if bits := re.search(r"llvmpipe .* (\d+) bits", info["device"]):
         return int(bits[1]) // 32
     return 32 if info["device"].startswith("Apple") else _SUBGROUPS.get(info["vendor_id"], 4)  # Metal gives no id
-
-
-def keeps_arithmetic(adapter: Any) -> bool:
-    """Whether its shader compiler is known not to reorder sums, nor to assume that values are finite."""
-    info = adapter.info
-    return bool(info["backend_type"] == "Vulkan" and (info["vendor_id"] == _NVIDIA or "llvmpipe" in info["device"]))
 
 
 def _power_of_two_within(number: int) -> int:

@@ -60,14 +60,13 @@ class WgpuBackend(KernelBackend):
         self.parameter_alignment = granted["min-uniform-buffer-offset-alignment"]
         self.submit_operations = SUBMIT_OPERATIONS / SLOWER[info.type]
         self._trusted, self._lane_stores = trusted, info.api == "Vulkan" and subgroups
-        self._fast_math = not (subgroups and adapters.keeps_arithmetic(adapter))  # a browser may run on anything
         self._queue = Queue(self._device, info, self.stats)
         self._reader = WgpuReader(self._queue, self._fault, self._unpooled_buffer)
 
     # Kernels
 
     def source(self, kernel: Kernel) -> str:
-        return print_kernel(kernel, self.limits, self._lane_stores, self._fast_math)
+        return print_kernel(kernel, self.limits, self._lane_stores)
 
     def build(self, kernels: Sequence[tuple[Kernel, str]]) -> list[Any]:
         self._queue.check()

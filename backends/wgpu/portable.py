@@ -26,5 +26,5 @@ def describe_kernel(kernel: Kernel, limits: Limits) -> dict[str, Any]:
             f"{kernel.name} needs {len(bindings)} bindings of up to {limits.binding_bytes:,} bytes, "
             f"and WebGPU promises {limits.bindings}"
         )
-    source = print_kernel(kernel, limits, fast_math=True)  # the page may be opened on any GPU
+    source = print_kernel(kernel, limits)
     return {"name": kernel.name, "bindings": bindings, "grid": list(grid(kernel.groups)), "source": source}

@@ -1,6 +1,6 @@
 // Functions that kernels call. Each is printed only where it is used.
 // WGSL leaves inf and NaN to the driver, and its built-in functions may be coarse, so most of them are wrapped.
-// The printer declares `zero_bits`. It is 0, and in a kernel with something to hide the compiler cannot know that.
+// The printer declares `zero_bits`. It is 0, and the compiler cannot know that.
 
 // x, rounded, with nothing known about how it was made or whether it is finite.
 fn hidden(x: f32) -> f32 {

@@ -1,4 +1,8 @@
-"""Prints the kernel IR as WGSL, in the strict form that browsers accept."""
+"""Prints the kernel IR as WGSL, in the strict form that browsers accept.
+
+WGSL lets a compiler treat floats as real numbers: reorder sums, factor products, and assume that no value is NaN or
+infinite. So every float result goes through the prelude's `hidden`, except the multiply-adds of products and attention.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,6 @@ from importlib.resources import files
 import numpy as np
 
 from lazygrad.backends.wgpu.arrays import CODECS, HOLDER, MOST_SHARED, Layout, layouts
-from lazygrad.backends.wgpu.hiding import operands_to_hide
 from lazygrad.kernels.code import grid
 from lazygrad.kernels.index import ceil_div
 from lazygrad.kernels.ir import Do, Kernel, Statement, Type, Value, walk
@@ -21,8 +24,7 @@ from lazygrad.ops.primitives import COMPARISONS, Op
 
 _FORMS: Forms = {
     **COMMON_FORMS,
-    # From a zero that the compiler cannot see: NVIDIA's loses a negation inside an integer `min` or `max` of three.
-    (Op.NEG, "i32"): "bitcast<i32>(place.z) - {0}",
+    (Op.NEG, "i32"): "bitcast<i32>(place.z) - {0}",  # from a hidden zero: see `Code.opaque`
     (Op.NEG, "u32"): "place.z - {0}",
     (Op.ABS, "f32"): "abs({0})",
     (Op.ABS, "i32"): "abs({0})",
@@ -33,7 +35,9 @@ _FORMS: Forms = {
     Op.SHL: "{0} << (u32({1}) & 31u)",
     Op.SHR: "{0} >> (u32({1}) & 31u)",
     Op.WHERE: "select({2}, {1}, {0})",
-    Do.ZERO: "bitcast<f32>(place.z)",
+    (Do.ZERO, "f32"): "bitcast<f32>(place.z)",
+    (Do.ZERO, "i32"): "bitcast<i32>(place.z)",
+    (Do.ZERO, "u32"): "place.z",
     Do.IS_NAN: "is_nan({0})",
     Do.QUICK_MAX: "max({0}, {1})",
     Do.QUICK_EXP: "exp({0})",
@@ -61,11 +65,17 @@ def _cast(source: Value, arg: str, type: str) -> str:
     return f"bitcast<{type}>({arg})" if {source.type, type} == {"i32", "u32"} else f"{type}({arg})"
 
 
+def _may_cancel(statement: Statement) -> bool:
+    """Whether a compiler might find `x - x` or `x / x` here."""
+    op, _, values, _, _ = statement
+    return (op is Op.SUB and all(value.name for value in values)) or (op is Op.DIV and values[0] == values[1])
+
+
 class _Printer(Printer):
     forms = _FORMS
 
-    def __init__(self, arrays: dict[str, Layout], to_hide: dict[str, int], fast_math: bool) -> None:
-        self.arrays, self.to_hide, self.fast_math = arrays, to_hide, fast_math
+    def __init__(self, arrays: dict[str, Layout]) -> None:
+        self.arrays = arrays
 
     def integer(self, number: int, type: Type) -> str:
         return f"{number}{type[0]}" if number >= 0 else f"i32({number})"
@@ -87,11 +97,11 @@ class _Printer(Printer):
             # An operation on literals alone is evaluated by the compiler, which refuses any overflow.
             lines.append(f"let {result.name}_of = {args[0]};")
             args[0] = f"{result.name}_of"
-        if (place := self.to_hide.get(result.name)) is not None:
-            args[place] = f"hidden({args[place]})"
+        hides = isinstance(statement.op, Op) and result.type == "f32" and result.width == 1
+        if hides and _may_cancel(statement):
+            args[0] = f"hidden({args[0]})"
         expression = self._expression(statement, result, args)
-        if self.fast_math and isinstance(statement.op, Op) and result.type == "f32" and result.width == 1:
-            expression = f"hidden({expression})"
+        expression = f"hidden({expression})" if hides else expression
         return [*lines, f"let {result.name} = {expression};"]
 
     def act(self, statement: Statement, args: list[str]) -> list[str]:
@@ -162,29 +172,22 @@ def _declarations(kernel: Kernel, arrays: dict[str, Layout]) -> list[str]:
     return [*lines, "struct Arrays {", *(f"  {each}," for each in shared), "}", f"var<workgroup> {HOLDER}: Arrays;"]
 
 
-def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, fast_math: bool = False) -> str:
-    """Its bindings are the windows of each buffer in order, then the parameters if there are any.
-
-    `fast_math` is for a compiler that may reorder any arithmetic and assume finite values, as Metal's does. Every
-    float result is then hidden from it, except in the multiply-adds of products and attention.
-    """
-    arrays, to_hide = layouts(kernel, limits, lane_stores), operands_to_hide(kernel)
-    hides = fast_math or bool(to_hide)
+def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False) -> str:
+    """Its bindings are the windows of each buffer in order, then the parameters if there are any."""
+    arrays = layouts(kernel, limits, lane_stores)
     width, height = grid(kernel.groups)
     builtins = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) thread: u32"
     if any(statement.op is Do.SHUFFLE for statement in walk(kernel.body)):
         builtins += ", @builtin(subgroup_invocation_id) lane: u32"
     group = "place.x" if height == 1 else f"place.y * {width}u + place.x"
-    lines = [f"@compute @workgroup_size({kernel.threads})", f"fn main({builtins}) {{", f"  let group = {group};"]
-    lines += ["  zero_bits = place.z;"] * hides  # the grid has two axes
-    main = "\n".join([*lines, *_Printer(arrays, to_hide, fast_math).block(kernel.body), "}"])
+    body = _Printer(arrays).block(kernel.body)
 
     available = dict(_prelude())
     for layout in arrays.values():
         available |= layout.functions()
-    head, functions = _declarations(kernel, arrays), _called(main, available)
-    if hides:
+    head, functions = _declarations(kernel, arrays), _called("\n".join(body), available)
+    start = [f"@compute @workgroup_size({kernel.threads})", f"fn main({builtins}) {{", f"  let group = {group};"]
+    if any("zero_bits" in function for function in functions):
         head.append("var<private> zero_bits: u32;")
-    elif any("zero_bits" in function for function in functions):
-        head.append("const zero_bits = 0u;")
-    return "\n\n".join(["\n".join(head), *functions, main]) + "\n"
+        start.append("  zero_bits = place.z;")  # the grid has two axes
+    return "\n\n".join(["\n".join(head), *functions, "\n".join([*start, *body, "}"])]) + "\n"

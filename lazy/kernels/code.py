@@ -77,6 +77,12 @@ class Code:
             return then if condition.number else otherwise
         return self.op(Op.WHERE, condition, then, otherwise)
 
+    def opaque(self, value: Value) -> Value:
+        """An operand for MIN or MAX. NVIDIA's compilers lose an integer's negation when they fuse two of those."""
+        if not value.name or value.type not in ("i32", "u32"):
+            return value
+        return self.op(Op.ADD, value, self.op(Do.ZERO, type=value.type), name="opaque")
+
     def all(self, *conditions: Value) -> Value:
         if FALSE in conditions:
             return FALSE

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from lazygrad.graph.node import Node, unmoved
+from lazygrad.graph.node import Node
 from lazygrad.kernels import index as ix
 from lazygrad.kernels.code import Code
 from lazygrad.kernels.index import Expr, Index
@@ -89,9 +89,9 @@ class Evaluator:
             return code.select(self.may_commit(), *args)
         if op is Op.WHERE:
             return code.select(*args)
+        if op in (Op.MAX, Op.MIN):
+            args = [code.opaque(arg) for arg in args]
         result = args[0] if op in (Op.CAST, Op.BITCAST) and args[0].type == type else code.op(op, *args, type=type)
-        if op is Op.CAST and type == "f32" and args[0].type != type and unmoved(node.srcs[0]).op in (Op.CONST, Op.IOTA):
-            result = code.op(Op.ADD, result, code.op(Do.ZERO, type=type))  # it may be a constant 0
         if node.dtype.itemsize < 4 and type != "bool" and op not in _EXACT:
             result = code.op(Do.NARROW, result, detail=node.dtype)
         return result

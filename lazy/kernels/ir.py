@@ -68,7 +68,7 @@ class Do(Enum):
     __hash__ = object.__hash__
 
     COPY = auto()
-    ZERO = auto()  # 0.0, hidden from compilers that would fold `x * 0.0` or `x / 0.0` wrongly
+    ZERO = auto()  # 0, hidden from compilers that would fold `x * 0.0` or an integer negation wrongly
     NOT = auto()
     IS_NAN = auto()
     FMA = auto()  # (a, b, c); `a` may be one number where the others are vectors

@@ -172,7 +172,9 @@ class _Reducer:
         source = ZERO if node in self.group.redone else row.source
         for column, exists in [column for turn in turns for column in self.columns(turn, row)]:
             partial: Partial = (self.writer.value(node.srcs[0], reduced_index(node, source, column)),)
-            if node.arg.kind not in _OPS:
+            if node.arg.kind in ("max", "min"):
+                partial = (code.opaque(partial[0]),)
+            elif node.arg.kind not in _OPS:
                 partial = combine.rank(code, partial[0], node.arg.kind == "argmax", nan_first=True), code.index(column)
             partials.append(
                 tuple([code.select(exists, *pair) for pair in zip(partial, self.nothing(node), strict=True)])

@@ -201,8 +201,6 @@ class _Fuser:
         if work.node.op is Op.REDUCE:
             parts = work.node.arg.parts
             if group.skeleton == "map" and parts == 1 and group.rows == size * alone.columns:
-                if any(m.first_row or prod(m.shape) != group.rows for m in group.members):
-                    return None
                 members = [m._replace(per_column=True) for m in group.members]
                 return Group("reduce", size, alone.columns, None, [*members, member])
             if group.skeleton != "reduce" or (group.rows, group.columns) != (size, alone.columns):

@@ -70,6 +70,9 @@ EXPRESSIONS = {
     "two-sum": rounding_error,
     "x - x": lambda x, y: x - x,
     "x + -x": lambda x, y: x + -x,
+    "x - (x + x)": lambda x, y: x - (x + x),
+    "x * y + x * x": lambda x, y: x * y + x * x,
+    "x * a zero that follows from comparing": lambda x, y: x * ((y < y) * 2),
     "x * 0": lambda x, y: x * 0,
     "x / x is NaN": lambda x, y: x / x != x / x,
     "overflow is inf": lambda x, y: (lg if isinstance(x, lg.Tensor) else np).isinf(x * y),
@@ -154,13 +157,14 @@ def test_integers_wrap_and_divide_at_their_limits(name, device):
         equal(result.numpy(), expected, err_msg=f"result {number}")
 
 
-@pytest.mark.parametrize("length", [3, 4, 12])
-def test_extremes_of_negated_integers(length, device):
+@pytest.mark.parametrize("negated", [lambda x: -x, lambda x: x - (x + x)])
+@pytest.mark.parametrize("length", [4, 12])
+def test_extremes_of_negated_integers(negated, length, device):
     a = np.random.default_rng(0).integers(-9, 9, (40, length), np.int32)
-    x = lg.tensor(a)
-    equal((-x).amin(1).numpy(), (-a).min(1))
-    equal((-x).amax(1).numpy(), (-a).max(1))
-    equal(lg.maximum(lg.maximum(-x[:, 0], -x[:, 1]), -x[:, 2]).numpy(), (-a[:, :3]).max(1))
+    x = negated(lg.tensor(a))
+    equal(lg.maximum(lg.maximum(x[:, 0], x[:, 1]), x[:, 2]).numpy(), (-a[:, :3]).max(1))
+    equal(negated(lg.tensor(a)).amin(1).numpy(), (-a).min(1))
+    equal(negated(lg.tensor(a)).amax(1).numpy(), (-a).max(1))
 
 
 @pytest.fixture

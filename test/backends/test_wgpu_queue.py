@@ -143,5 +143,19 @@ def test_metal_gets_small_workgroups_and_fewer_bindings():
     real = adapters.adapters()[0]
     info = {"backend_type": "Metal", "device": "Apple M2", "vendor_id": 0, "adapter_type": "IntegratedGPU"}
     limits = real.limits | {"max-storage-buffers-per-shader-stage": 31}
-    found = adapters.compiler_limits(apple := types.SimpleNamespace(info=info), limits, subgroups=True)
-    assert (found.threads, found.bindings, found.subgroup) == (256, 28, 32) and not adapters.keeps_arithmetic(apple)
+    found = adapters.compiler_limits(types.SimpleNamespace(info=info), limits, subgroups=True)
+    assert (found.threads, found.bindings, found.subgroup) == (256, 28, 32)
+
+
+@pytest.mark.parametrize(
+    ("api", "driver", "listed"),
+    [
+        ("OpenGL", "3.3.0 NVIDIA 580.178.04", False),
+        ("OpenGL", "OpenGL ES 3.0 Mesa", False),
+        ("OpenGL", "OpenGL ES 3.2 Mesa", True),
+        ("OpenGL", "4.5 (Core Profile) Mesa 22.3.6", True),
+        ("Vulkan", "2.0.310", True),
+    ],
+)
+def test_only_adapters_with_compute_shaders_are_listed(api, driver, listed):
+    assert adapters._can_compute(types.SimpleNamespace(info={"backend_type": api, "description": driver})) == listed

@@ -71,7 +71,11 @@ class FastMathBackend(DryBackend):
         self.folder, self.guarded, self.fault = folder, guarded, self.allocate(4096)
 
     def source(self, kernel):
-        return print_kernel(kernel, self.limits, fast_math=self.guarded)
+        source = print_kernel(kernel, self.limits)
+        if self.guarded:
+            return source
+        source = source.replace("  zero_bits = place.z;", "")
+        return source.replace("var<private> zero_bits: u32", "const zero_bits = 0u")
 
     def build(self, kernels):
         libraries = []
