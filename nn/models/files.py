@@ -64,9 +64,11 @@ def replacing(folder: Path, last: str, outdated: Collection[str] = ()) -> Iterat
 
         def switch() -> None:
             for name in new:
+                if name == last and len(new) > 1:
+                    _sync(folder)  # only its rename must not overtake the others
                 if (aside / name).exists():
                     (aside / name).replace(folder / name)
-                    _sync(folder)
+            _sync(folder)
             for pattern in outdated:
                 for file in folder.glob(pattern):
                     if file.name not in new:
