@@ -116,7 +116,7 @@ def test_the_drivers_errors_are_told_apart(compiler, monkeypatch, name, kind, is
     assert not driver.is_ready(lambda _: (codes.CUDA_ERROR_NOT_READY,), None)
     for ask in (driver.call, driver.is_ready):
         with pytest.raises(kind, match=f"CUDA_ERROR_{name}: text") as raised:
-            ask(lambda _: (codes[f"CUDA_ERROR_{name}"],), None)
+            ask(lambda _: (getattr(codes, f"CUDA_ERROR_{name}"),), None)
         assert ("the device was lost" in str(raised.value)) == is_lost
 
 
