@@ -158,7 +158,7 @@ def test_integers_wrap_and_divide_at_their_limits(name, device):
 
 
 @pytest.mark.parametrize("negated", [lambda x: -x, lambda x: x - (x + x)])
-@pytest.mark.parametrize("length", [4, 12])
+@pytest.mark.parametrize("length", [3, 4, 12])
 def test_extremes_of_negated_integers(negated, length, device):
     a = np.random.default_rng(0).integers(-9, 9, (40, length), np.int32)
     x = negated(lg.tensor(a))
