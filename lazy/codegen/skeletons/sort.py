@@ -8,9 +8,11 @@ from math import prod
 from typing import NamedTuple
 
 from lazygrad.codegen import index as ix
+from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.index import Expr
-from lazygrad.codegen.ir import Do, Value, literal, type_of
+from lazygrad.codegen.ir import Do, Type, Value, literal, type_of
 from lazygrad.codegen.skeletons import combine
+from lazygrad.codegen.skeletons.combine import Partial
 from lazygrad.codegen.spec import SortSpec
 from lazygrad.codegen.stores import Writer
 from lazygrad.codegen.target import WORD, Limits
@@ -20,6 +22,8 @@ from lazygrad.ops.primitives import Op
 
 MAX_BLOCK = 2048  # the most elements that a workgroup sorts
 MIN_BLOCK = 256  # shorter rows share a workgroup
+HELD_BITS = 3  # a thread of the network holds 2**3 elements at a time
+BANKS = 32  # of shared memory
 MERGE_THREADS = 256
 MERGED_EACH = 8  # elements for a thread, where there are enough to fill the device even so
 FEW_KEPT = 16  # up to this many are picked one by one, if that takes fewer rounds than the network has
@@ -44,7 +48,7 @@ class _Heads(NamedTuple):
 def sort_block(dtype: DType, limits: Limits) -> int:
     """The longest row that one kernel sorts. Shared memory holds each element's key, and a word for its position."""
     block = MAX_BLOCK
-    while block * (dtype.itemsize + WORD) > limits.shared_bytes:
+    while block * (dtype.itemsize + WORD) > limits.shared_bytes or block >> HELD_BITS > limits.threads:
         block //= 2
     return block
 
@@ -88,16 +92,74 @@ def _write_picks(writer: Writer, node: Node) -> None:
             code.barrier()
 
 
+class _Network:
+    """A bitonic network on (sort key, position) pairs in shared memory.
+
+    Each of its steps compares the slots that differ in one bit, and a stage goes through those bits from high to low.
+    So a thread takes eight slots that differ in three neighbouring bits, and does three steps in its registers.
+    """
+
+    def __init__(self, code: Builder, key_type: Type, block: int, row: int) -> None:
+        self.code, self.block, self.row = code, block, row
+        self.arrays = code.share("keys", key_type, block), code.share("order", "u32", block)
+
+    def _place(self, slot: Value) -> Expr:
+        """Mixing in the higher bits keeps neighbouring threads in different banks, whichever three bits they hold."""
+        code = self.code
+        higher = code.op(Op.AND, code.op(Op.SHR, slot, literal(HELD_BITS)), literal(BANKS - 1))
+        return code.variable(code.op(Op.XOR, slot, higher), self.block)
+
+    def load(self, slot: Value) -> Partial:
+        return tuple([self.code.load(array, self._place(slot)) for array in self.arrays])
+
+    def store(self, slot: Value, pair: Partial) -> None:
+        for array, value in zip(self.arrays, pair, strict=True):
+            self.code.store(array, self._place(slot), value)
+
+    def _step(self, held: list[Partial], slots: list[Value], gap: int, size: Value) -> None:
+        code = self.code
+        for i in [i for i in range(len(held)) if not i & gap]:
+            falling_bit = code.op(Op.AND, slots[i], code.op(Op.AND, size, literal(self.row - 1)))
+            should_rise = code.op(Op.EQ, falling_bit, literal(0))
+            swaps = code.op(Op.NE, combine.precedes(code, held[i], held[i + gap]), should_rise)
+            for a, b in zip(held[i], held[i + gap], strict=True):
+                first, second = code.select(swaps, b, a), code.select(swaps, a, b)
+                code.assign(a, first)
+                code.assign(b, second)
+
+    def _steps(self, number: Value, bits_left: Value, size: Value) -> None:
+        """Up to three, for the highest of the bits that the stage has left. `number` picks the eight slots."""
+        code = self.code
+        bits = code.op(Op.MIN, bits_left, literal(HELD_BITS))
+        lowest = code.op(Op.SUB, bits_left, bits)
+        above = code.op(Op.SHL, code.op(Op.SHR, number, lowest), lowest)
+        first = code.op(Op.ADD, code.op(Op.SHL, above, literal(HELD_BITS)), code.op(Op.SUB, number, above))
+        slots = [code.op(Op.ADD, first, code.op(Op.SHL, literal(i), lowest)) for i in range(1 << HELD_BITS)]
+        held = [tuple([code.declare("held", value) for value in self.load(slot)]) for slot in slots]
+        for bit in reversed(range(HELD_BITS)):
+            with code.when(code.op(Op.LT, literal(bit), bits)):
+                self._step(held, slots, 1 << bit, size)
+        for slot, pair in zip(slots, held, strict=True):
+            self.store(slot, pair)
+
+    def sort_rows(self) -> None:
+        code, stages = self.code, ix.log2(self.row)
+        with code.loop(stages) as stage:
+            size = code.op(Op.SHL, literal(2), code.index(stage), name="size")
+            with code.loop(ix.ceil_div(stages, HELD_BITS), stop=code.index(stage // HELD_BITS + 1)) as turn:
+                self._steps(code.index(code.thread), code.index(stage + 1 - turn * HELD_BITS), size)
+                code.barrier()
+
+
 def _write_bitonic_sort(writer: Writer, node: Node) -> None:
-    """A bitonic network on (sort key, position) pairs in shared memory."""
     code, source, (descending, keep) = writer.code, node.srcs[0], node.arg
     outer_shape, length = source.shape[:-1], source.shape[-1]
     rows, padded = prod(outer_shape), ix.power_of_two(length)
     block = max(padded, MIN_BLOCK)
-    threads = min(block // 2, code.limits.threads)
+    threads = block >> HELD_BITS
     group, thread = code.launch(ix.ceil_div(rows * padded, block), threads)
     last_key = combine.last_key(type_of(source.dtype))
-    keys, order = code.share("keys", last_key.type, block), code.share("order", "u32", block)
+    network = _Network(code, last_key.type, block, padded)
 
     def row_and_column(slot: Expr) -> tuple[Expr, Expr]:
         return group * (block // padded) + slot // padded, slot % padded
@@ -107,38 +169,18 @@ def _write_bitonic_sort(writer: Writer, node: Node) -> None:
         row, column = row_and_column(slot)
         index = (*ix.unflatten(code.clamp(row, rows), outer_shape), code.clamp(column, length))
         key = combine.sort_key(code, writer.value(source, index), descending, nan_first=descending)
-        code.store(keys, slot, code.select(code.below(column, length), key, last_key))
-        code.store(order, slot, code.index(column))
-
-    def compare_and_swap(step: Expr, size: Value, gap: Value) -> None:
-        # The first slot of a pair is the pair's number, with a zero inserted at the bit of `gap`.
-        pair = code.index(step * threads + thread)
-        low_bits = code.op(Op.AND, pair, code.op(Op.SUB, gap, literal(1)))
-        start = code.op(Op.SUB, code.op(Op.ADD, pair, pair), low_bits)
-        first, second = code.variable(start, block), code.variable(code.op(Op.ADD, start, gap), block)
-        a, b = [(code.load(keys, slot), code.load(order, slot)) for slot in (first, second)]
-        should_rise = code.op(Op.EQ, code.op(Op.AND, code.index(first % padded), size), literal(0))
-        with code.when(code.op(Op.NE, combine.precedes(code, a, b), should_rise)):
-            for slot, (key, position) in ((first, b), (second, a)):
-                code.store(keys, slot, key)
-                code.store(order, slot, position)
+        network.store(code.index(slot), (code.select(code.below(column, length), key, last_key), code.index(column)))
 
     def store(step: Expr) -> None:
         slot = step * threads + thread
         row, column = row_and_column(slot)
         with code.when(code.all(code.below(row, rows), code.below(column, keep))):
-            position = code.op(Op.BITCAST, code.load(order, slot), type="i32")
-            code.store(writer.outputs[node], row * keep + column, position)
+            _, position = network.load(code.index(slot))
+            code.store(writer.outputs[node], row * keep + column, code.op(Op.BITCAST, position, type="i32"))
 
-    code.repeat(block // threads, load, unroll=2)
+    code.repeat(block // threads, load, unroll=4 if code.limits.unroll else 1)
     code.barrier()
-    stages = ix.log2(padded)
-    with code.loop(stages) as stage:
-        size = code.op(Op.SHL, literal(2), code.index(stage), name="size")
-        with code.loop(stages, stop=code.index(stage + 1)) as substage:
-            gap = code.op(Op.SHR, size, code.index(substage + 1), name="gap")
-            code.repeat(block // 2 // threads, lambda step: compare_and_swap(step, size, gap), unroll=1)
-            code.barrier()
+    network.sort_rows()
     code.repeat(block // threads, store, unroll=1)
 
 
