@@ -6,18 +6,17 @@ The comments here are the contract that every backend keeps. `arg` is the part o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.enums import QuickEnum
 
 T = TypeVar("T")
 
 
-class Op(Enum):
-    __hash__ = object.__hash__  # Enum's own is written in Python, and plan keys hash thousands of ops
-
+class Op(QuickEnum):
     # Leaves.
     BUFFER = auto()  # data on the device
     SCALAR = auto()  # a 0-d number that is a parameter of the plan
@@ -86,8 +85,8 @@ class Op(Enum):
 
 LEAVES = frozenset((Op.BUFFER, Op.SCALAR, Op.CONST, Op.IOTA))
 COMPARISONS = frozenset((Op.LT, Op.LE, Op.EQ, Op.NE))
-ELEMENTWISE = frozenset(op for op in Op if Op.NEG.value <= op.value <= Op.STORE.value)
-MOVEMENT = frozenset(op for op in Op if Op.RESHAPE.value <= op.value <= Op.WINDOW.value)
+ELEMENTWISE = frozenset(op for op in Op.__members__.values() if Op.NEG.value <= op.value <= Op.STORE.value)
+MOVEMENT = frozenset(op for op in Op.__members__.values() if Op.RESHAPE.value <= op.value <= Op.WINDOW.value)
 
 
 class Cut(NamedTuple):

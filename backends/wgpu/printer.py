@@ -70,7 +70,7 @@ _PAIR_CASTS = {
 }
 # Floats between these can be literals. Compilers disagree about those at the ends of the range.
 _SMALLEST, _LARGEST = 1.2e-38, 3.4e38
-_CALL = re.compile(r"(\w+)\(")
+_CALL = re.compile(r"\b(\w++)\(")
 
 
 @cache

@@ -33,7 +33,7 @@ def part_length(reduction: Node) -> int:
 def reduced_index(reduction: Node, row: Expr, column: Expr) -> Index:
     """The index into the operand of a reduction."""
     shape, axes = reduction.srcs[0].shape, reduction.arg.axes
-    kept = [axis for axis in range(len(shape)) if axis not in axes]
+    kept = tuple([axis for axis in range(len(shape)) if axis not in axes])
     return ix.assemble(shape, (kept, row), (axes, column))
 
 

@@ -76,10 +76,15 @@ class Builder:
         if result is None:
             if type is None:
                 type = "bool" if op in COMPARISONS else args[-1].type
-            width = 4 if op is Do.VECTOR else max([arg.width for arg in args], default=1)
+            width, is_lasting = 4 if op is Do.VECTOR else 1, True
+            for arg in args:
+                if arg.width > width:
+                    width = arg.width
+                if arg.mutable:
+                    is_lasting = False
             result = self._named(name or op.name.lower(), type, width)
             self.body.append(Statement(op, result, args, detail))
-            if not any(arg.mutable for arg in args):
+            if is_lasting:
                 self.known[key] = result
         return result
 
@@ -299,10 +304,12 @@ def prune(body: Sequence[Statement], used: set[str]) -> list[Statement]:
     """`body` without the values that nothing uses."""
     kept = []
     for statement in reversed(body):
-        if statement.op in (Do.IF, Do.LOOP):
-            statement = statement._replace(body=prune(statement.body, used))
-        elif statement.result is not None and statement.result.name not in used:
+        op, result, args, detail, inner = statement
+        if op is Do.IF or op is Do.LOOP:
+            statement = Statement(op, result, args, detail, prune(inner, used))
+        elif result is not None and result.name not in used:
             continue
-        used.update([arg.name for arg in statement.args])
+        for arg in args:
+            used.add(arg.name)
         kept.append(statement)
     return kept[::-1]

@@ -71,11 +71,14 @@ class Evaluator:
         return self.value(node, ix.broadcast(index, node.shape))
 
     def working_type(self, node: Node, dtype: DType) -> Type:
-        return type_of(working_dtype(node, dtype, self.code.limits))
+        return type_of(dtype if dtype.itemsize <= WORD else working_dtype(node, dtype, self.code.limits))
 
     def term(self, node: Node, source: Node, index: Index) -> Value:
         """`operand`, in the type in which `node` computes with it."""
-        value, type = self.operand(source, index), self.working_type(node, source.dtype)
+        value = self.value(source, ix.broadcast(index, source.shape))
+        if source.dtype.itemsize <= WORD:
+            return value
+        type = self.working_type(node, source.dtype)
         if value.type == "f64" and type == "f32" and not value.is_literal:
             return self.code.op(Do.STAND_IN, value, type=type)
         return self.code.convert(value, type)

@@ -6,7 +6,6 @@ are never negative. Division rounds down, as in Python, and every rule here hold
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from math import gcd, prod
 from operator import attrgetter
@@ -37,44 +36,36 @@ class Atom:
         return f"({self.inner}) {'//' if self.kind == 'div' else '%'} {self.number}"
 
 
+Terms = tuple[tuple[Atom, int], ...]  # each atom with its factor
+
+
 class Expr:
-    __slots__ = ("_hash", "const", "high", "low", "terms")
+    """Equal expressions are one object, so they are quick to hash and to compare."""
 
-    def __init__(self, const: int, terms: tuple[tuple[Atom, int], ...] = ()) -> None:
-        self.const, self.terms = const, terms
-        low = high = const
-        for atom, factor in terms:
-            if factor > 0:
-                high += factor * atom.high
-            else:
-                low += factor * atom.high
-        self.low: int = low
-        self.high: int = high
-        self._hash = hash((const, terms))
+    __slots__ = ("__weakref__", "const", "high", "low", "terms")
+    const: int
+    terms: Terms
+    low: int
+    high: int
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.const == other.const and self.terms == other.terms
+    def __new__(cls, const: int, terms: Terms = ()) -> Expr:
+        self = _expressions.get((const, terms))
+        if self is None:
+            self = _expressions[const, terms] = super().__new__(cls)
+            self.const, self.terms = const, terms
+            self.low = self.high = const
+            for atom, factor in terms:
+                if factor > 0:
+                    self.high += factor * atom.high
+                else:
+                    self.low += factor * atom.high
+        return self
 
     def __add__(self, other: Expr | int) -> Expr:
-        if isinstance(other, int):
-            return Expr(self.const + other, self.terms) if other else self
-        if not (self.terms and other.terms):
-            return Expr(self.const + other.const, self.terms or other.terms)
-        factors = dict(self.terms)
-        for atom, factor in other.terms:
-            factors[atom] = factors.get(atom, 0) + factor
-        atoms = sorted([atom for atom, factor in factors.items() if factor], key=_ORDER)
-        return Expr(self.const + other.const, tuple([(atom, factors[atom]) for atom in atoms]))
+        return _sum(self, other)
 
     def __mul__(self, factor: int) -> Expr:
-        if factor == 0:
-            return ZERO
-        if factor == 1:
-            return self
-        return Expr(self.const * factor, tuple([(atom, k * factor) for atom, k in self.terms]))
+        return _multiple(self, factor)
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + other * -1
@@ -89,9 +80,28 @@ class Expr:
         return " + ".join([*(f"{factor}*({atom})" for atom, factor in self.terms), str(self.const)])
 
 
+_atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
+_expressions: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 ZERO = Expr(0)
 Index = tuple[Expr, ...]
-_atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
+
+
+@lru_cache(maxsize=_CACHED)
+def _sum(x: Expr, y: Expr | int) -> Expr:
+    if not isinstance(y, Expr):
+        return Expr(x.const + y, x.terms)
+    factors = dict(x.terms)
+    for atom, factor in y.terms:
+        factors[atom] = factors.get(atom, 0) + factor
+    atoms = sorted([atom for atom, factor in factors.items() if factor != 0], key=_ORDER)
+    return Expr(x.const + y.const, tuple([(atom, factors[atom]) for atom in atoms]))
+
+
+@lru_cache(maxsize=_CACHED)
+def _multiple(x: Expr, factor: int) -> Expr:
+    if factor == 0:
+        return ZERO
+    return Expr(x.const * factor, tuple([(atom, k * factor) for atom, k in x.terms]))
 
 
 def _atom(kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: int) -> Expr:
@@ -102,6 +112,7 @@ def _atom(kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: in
     return Expr(0, ((atom, 1),))
 
 
+@lru_cache(maxsize=_CACHED)
 def variable(number: int, count: int) -> Expr:
     """A variable that takes the values below `count`."""
     return _atom("var", ZERO, number, count - 1) if count > 1 else ZERO
@@ -211,6 +222,7 @@ def reshape(index: Index, shape: Shape, target: Shape) -> Index:
     return tuple(result)
 
 
+@lru_cache(maxsize=_CACHED)
 def broadcast(index: Index, shape: Shape) -> Index:
     """The index into an operand of `shape` that is broadcast as in numpy."""
     index = index[len(index) - len(shape) :]
@@ -219,7 +231,8 @@ def broadcast(index: Index, shape: Shape) -> Index:
     return tuple([ZERO if size == 1 else i for i, size in zip(index, shape, strict=True)])
 
 
-def assemble(shape: Shape, *parts: tuple[Sequence[int], Expr]) -> Index:
+@lru_cache(maxsize=_CACHED)
+def assemble(shape: Shape, *parts: tuple[tuple[int, ...], Expr]) -> Index:
     """An index from (axes, flat position within those axes) pairs. Other axes are at 0."""
     index = [ZERO] * len(shape)
     for axes, flat in parts:

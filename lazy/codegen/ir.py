@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
-from functools import cached_property
+from enum import auto
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType, Number
+from lazygrad.ops.enums import QuickEnum
 from lazygrad.ops.primitives import Op
 
 CACHED_STATEMENTS = 300_000  # in each cache of kernels
@@ -18,6 +19,7 @@ Type = Literal["f32", "i32", "u32", "bool", "f64", "i64", "left", "right", "sums
 WIDE_TYPES = ("f64", "i64")  # each takes two words, and only f64 on a device that has it comes in vectors
 
 
+@cache
 def type_of(dtype: DType) -> Type:
     """The register type that a load of `dtype` gives, and a store takes. precision.py says what ops compute in."""
     if dtype.itemsize == 8:
@@ -82,10 +84,8 @@ FAULT_SIZE, FAULT_INDEX, FAULT_EXCESS = 0, 1, 3
 FAULT_OPS = (Op.CHECK, Op.COMMIT)
 
 
-class Do(Enum):
+class Do(QuickEnum):
     """Statements beside the elementwise `Op`s."""
-
-    __hash__ = object.__hash__
 
     COPY = auto()
     ZERO = auto()  # 0, hidden from compilers that would fold `x * 0.0` or an integer negation wrongly
@@ -158,11 +158,14 @@ class Statement(NamedTuple):
     body: Sequence[Statement] = ()
 
 
-def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+def walk(body: Sequence[Statement]) -> list[Statement]:
+    """Every statement, with those of a block after its own."""
+    result = []
     for statement in body:
-        yield statement
+        result.append(statement)
         if statement.body:
-            yield from walk(statement.body)
+            result += walk(statement.body)
+    return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +183,7 @@ class Kernel:
     @cached_property
     def length(self) -> int:
         """Its statements, which is what the host memory that it takes follows."""
-        return sum(1 for _ in walk(self.body))
+        return len(walk(self.body))
 
     @property
     def nbytes(self) -> int:

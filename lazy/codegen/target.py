@@ -59,4 +59,4 @@ class Limits:
 
     def segments(self, nbytes: int) -> int:
         """How many bindings a buffer takes."""
-        return max(1, ceil_div(nbytes, self.binding_bytes))
+        return 1 if nbytes <= self.binding_bytes else ceil_div(nbytes, self.binding_bytes)

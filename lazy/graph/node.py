@@ -13,8 +13,6 @@ from lazygrad.ops.shapes import Shape
 
 UNCHECKED = 1 << 62  # the taint of a node that depends on a CHECK which has not run; see runtime/index_faults.py
 
-_RESHAPE = Op.RESHAPE  # Python 3.11 is slow to look up a member of an enum
-
 next_serial = count().__next__
 
 
@@ -82,7 +80,7 @@ def update_depths(nodes: Iterable[Node]) -> None:
 def unshaped(node: Node) -> Node:
     """The node that holds the same elements in the same order. A reshape never needs memory of its own."""
     srcs = node.srcs  # before the op, since another thread may be computing the node
-    return srcs[0] if srcs and node.op is _RESHAPE else node
+    return srcs[0] if srcs and node.op is Op.RESHAPE else node
 
 
 def unmoved(node: Node) -> Node:

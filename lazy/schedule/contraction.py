@@ -11,11 +11,13 @@ the terms.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import partial
 
 from lazygrad.codegen.contraction import Axes, Contraction
 from lazygrad.codegen.index import ZERO
 from lazygrad.codegen.target import Limits
+from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import written_value
 from lazygrad.ops.dtypes import DType, float32, float64
@@ -23,6 +25,8 @@ from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.schedule.inlining import widens
 from lazygrad.schedule.probe import InMemory, loads_vectors, runs_along_second
 from lazygrad.schedule.tiles import Problem
+
+_directions: BoundedCache[Hashable, bool] = BoundedCache(4096)  # the layers of a model all ask the same
 
 
 def _varying_axes(node: Node, rank: int) -> set[int]:
@@ -101,10 +105,27 @@ def narrow_dtype(*operands: Node) -> DType | None:
     return found.pop() if len(found) == 1 else None
 
 
+def _views_of_a_load(operand: Node, in_memory: InMemory) -> Hashable | None:
+    """All that says where an operand's elements lie, if it is one load behind views that take no start."""
+    views = []
+    while operand not in in_memory:
+        if len(operand.srcs) != 1:
+            return None
+        views.append((operand.op, operand.arg, operand.shape))
+        (operand,) = operand.srcs
+    return *views, operand.shape
+
+
 def runs_along_k(product: Contraction, operand: Node, axes: Axes, in_memory: InMemory) -> bool:
     """Whether an operand's memory is closer to contiguous along the sum than along its own `axes`."""
-    sizes = (product.size(axes), product.size(product.k))
-    return runs_along_second(operand, partial(product.operand_index, axes, ZERO), sizes, in_memory)
+    views = _views_of_a_load(operand, in_memory)
+    result = _directions.get((product, axes, views))
+    if result is None:
+        sizes = (product.size(axes), product.size(product.k))
+        result = runs_along_second(operand, partial(product.operand_index, axes, ZERO), sizes, in_memory)
+        if views is not None:
+            _directions.put((product, axes, views), result)
+    return result
 
 
 def is_in_vectors(product: Contraction, operand: Node, axes: Axes, along_k: bool, in_memory: InMemory) -> bool:

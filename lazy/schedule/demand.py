@@ -8,7 +8,7 @@ from enum import IntEnum
 from lazygrad.codegen.contraction import is_contraction
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import attention_operands
-from lazygrad.ops.primitives import MOVEMENT, Op
+from lazygrad.ops.primitives import ELEMENTWISE, MOVEMENT, Op
 from lazygrad.schedule.inlining import widens
 
 
@@ -32,6 +32,8 @@ def _repeated_if_smaller(src: Node, size: int) -> Demand:
 
 def _demands_on_operands(node: Node) -> list[Demand]:
     """How computing each element of `node` once reads each of its operands."""
+    if node.op in ELEMENTWISE:
+        return [ONCE if src.shape == node.shape else _repeated_if_smaller(src, node.size) for src in node.srcs]
     if is_contraction(node):
         _, m, n, _ = node.arg.sizes
         return [STREAMED if other_side <= SHORT_SIDE else OPERAND for other_side in (n, m)]
@@ -61,6 +63,8 @@ def find_demand(nodes: list[Node], in_memory: Container[Node], held: Container[N
     for node in reversed(nodes):
         if node in held:
             demand[node] = max(demand[node], SHARED)
+        if not node.srcs:
+            continue
         is_inlined = node not in in_memory
         # A view or a widening cast is free, so what is asked of it is asked of its operand.
         is_free = node.op in MOVEMENT or widens(node)

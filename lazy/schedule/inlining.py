@@ -22,8 +22,8 @@ _COSTS = {
 class Inlined(NamedTuple):
     """What reading a node takes: the nodes that are computed inline, and those that are loaded from memory."""
 
-    nodes: frozenset[Node] = frozenset()
-    loads: frozenset[Node] = frozenset()
+    nodes: set[Node]
+    loads: set[Node]
 
     @property
     def cost(self) -> int:
@@ -41,9 +41,11 @@ def widens(node: Node) -> bool:
 
 def needs_fault_buffer(nodes: Iterable[Node]) -> bool:
     """Whether a kernel that computes `nodes` may. Any slice write may stand for a COMMIT."""
-    return any(node.op in FAULT_OPS or node.op is Op.UPDATE for node in nodes)
+    return not {*FAULT_OPS, Op.UPDATE}.isdisjoint([node.op for node in nodes])
 
 
 def bindings(buffers: Iterable[Node], limits: Limits, with_fault_buffer: bool = False) -> int:
-    count = sum(limits.segments(node.nbytes) for node in buffers)
-    return count + 1 if with_fault_buffer else count
+    count = 1 if with_fault_buffer else 0
+    for node in buffers:
+        count += limits.segments(node.nbytes)
+    return count

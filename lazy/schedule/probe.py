@@ -7,14 +7,17 @@ from itertools import pairwise
 
 from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.evaluate import Evaluator
-from lazygrad.codegen.index import ZERO, Expr, Index
+from lazygrad.codegen.index import ZERO, Expr, Index, broadcast
 from lazygrad.codegen.ir import Value, type_of
 from lazygrad.codegen.target import WIDEST_LOAD, Limits
 from lazygrad.graph.node import Node
+from lazygrad.ops.primitives import ELEMENTWISE, MOVEMENT
 
 FAR = 32  # elements; loads this far apart share no cache line
 SAMPLES = 5
 MOST_IN_A_WORD = 32  # elements of 4 bits
+
+_ANY_DEVICE = Limits()
 
 At = Callable[[Expr, Expr], Index]  # from two coordinates to an index
 InMemory = Container[Node]  # the nodes that are loaded, and not inlined
@@ -24,9 +27,30 @@ class Probe(Evaluator):
     """An evaluator that notes each load and its position."""
 
     def __init__(self, in_memory: InMemory) -> None:
-        super().__init__(Builder(Limits()), {}, {})
+        super().__init__(Builder(_ANY_DEVICE), {}, {})
         self.loaded = in_memory
         self.reads: list[tuple[Node, Expr]] = []
+        self._visited: set[tuple[Node, Index]] = set()
+
+    def visit(self, node: Node, index: Index) -> None:
+        """Note the loads of `operand`. Code is written only for values that say where another is read."""
+        index = broadcast(index, node.shape)
+        while node.op in MOVEMENT and node not in self.loaded:
+            node, index = node.srcs[0], self._unmove(node, index)
+        if node.op not in ELEMENTWISE or node in self.loaded:
+            self.value(node, index)
+        elif (node, index) not in self._visited:
+            self._visited.add((node, index))
+            self.visit_operands(node, index)
+
+    def visit_operands(self, node: Node, index: Index) -> None:
+        """Note the loads of `compute`."""
+        if node.op not in ELEMENTWISE:
+            self.compute(node, index)
+            return
+        for src in node.srcs:
+            if src.srcs or src in self.loaded:  # a number loads nothing
+                self.visit(src, index)
 
     def load(self, node: Node, position: Expr) -> Value:
         self.reads.append((node, position))
@@ -57,7 +81,7 @@ def runs_along_second(node: Node, at: At, sizes: tuple[int, int], in_memory: InM
 
     def reads(down: int, across: int) -> dict[Node, Expr]:
         probe = Probe(in_memory)
-        probe.operand(node, at(Expr(middle_row + down), Expr(middle_column + across)))
+        probe.visit(node, at(Expr(middle_row + down), Expr(middle_column + across)))
         return dict(probe.reads)
 
     start = reads(0, 0)
@@ -74,7 +98,7 @@ def loads_vectors(node: Node, at: At, sizes: tuple[int, int], in_memory: InMemor
     probe = Probe(in_memory)
     row, vector = probe.symbol("row", rows), probe.symbol("vector", columns // 4)
     for lane in range(4):
-        probe.operand(node, at(row, vector * 4 + lane))
+        probe.visit(node, at(row, vector * 4 + lane))
     if not probe.reads:
         return True
     largest = max((read for read, _ in probe.reads), key=lambda read: read.size)
@@ -91,7 +115,7 @@ def word_width(node: Node, at: At, sizes: tuple[int, int], in_memory: InMemory) 
         probe = Probe(in_memory)
         row, word = probe.symbol("row", rows), probe.symbol("word", columns // width)
         for lane in (0, 1, width - 2, width - 1):
-            probe.operand(node, at(row, word * width + lane))
+            probe.visit(node, at(row, word * width + lane))
         if not probe.reads:
             return 4 if columns % 4 == 0 else 1
         largest = max((read for read, _ in probe.reads), key=lambda read: read.nbytes)

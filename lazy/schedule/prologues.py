@@ -62,13 +62,13 @@ def _candidates(operand: Node, product: Contraction, works: dict[Node, Work], st
     return found
 
 
-def _reads_own_row(operand: Node, product: Contraction, statistics: list[Node], loads: frozenset[Node]) -> bool:
+def _reads_own_row(operand: Node, product: Contraction, statistics: list[Node], loads: set[Node]) -> bool:
     """Whether each row of the operand, and of each statistic, needs the statistics of that row alone."""
     probe, (batches, rows, _, terms) = Probe({*loads, *statistics}), product.sizes
     batch, row, term = probe.symbol("batch", batches), probe.symbol("row", rows), probe.symbol("term", terms)
-    probe.operand(operand, product.operand_index(product.m, batch, row, term))
+    probe.visit(operand, product.operand_index(product.m, batch, row, term))
     for node in statistics:
-        probe.value(node.srcs[0], reduced_index(node, batch * rows + row, term))
+        probe.visit(node.srcs[0], reduced_index(node, batch * rows + row, term))
     return all(position == batch * rows + row for node, position in probe.reads if node in statistics)
 
 

@@ -21,9 +21,9 @@ def probe_element(probe: Probe, member: Member, position: Expr) -> None:
     node, index = member.node, unflatten(position, member.shape)
     if member.in_place:
         probe.starts(node, node.shape, member.shape)
-        probe.value(written_value(node), index)
+        probe.visit(written_value(node), index)
     else:
-        probe.compute(node, index)
+        probe.visit_operands(node, index)
 
 
 class Reads:
@@ -44,7 +44,7 @@ class Reads:
     def _probe_term(self, probe: Probe, reduction: Node, rows: int, column: Expr) -> None:
         source_rows = rows // reduction.arg.parts
         row, part = self.row % source_rows, self.row // source_rows
-        probe.value(reduction.srcs[0], reduced_index(reduction, row, part * part_length(reduction) + column))
+        probe.visit(reduction.srcs[0], reduced_index(reduction, row, part * part_length(reduction) + column))
 
     def position_of(self, member: Member) -> Expr | None:
         """The element of `member` that this thread computes."""

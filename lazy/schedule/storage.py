@@ -61,7 +61,7 @@ class Storage:
 
     def __contains__(self, node: object) -> bool:
         """Whether `node` is in memory."""
-        return node in self.reasons or (isinstance(node, Node) and node.op is Op.BUFFER)
+        return node in self.reasons or node.op is Op.BUFFER  # type: ignore[attr-defined]
 
 
 def body_of(node: Node, storage: Storage) -> Inlined:
@@ -74,7 +74,7 @@ def body_of(node: Node, storage: Storage) -> Inlined:
             elif src not in nodes:
                 nodes.add(src)
                 todo.append(src)
-    return Inlined(frozenset(nodes), frozenset(loads))
+    return Inlined(nodes, loads)
 
 
 def _is_one_number_repeated(node: Node) -> bool:
@@ -137,6 +137,7 @@ class _Marker:
         self.storage = Storage(dict.fromkeys(roots, "it is a result"), guarded=lowered.guarded)
         self.demand: dict[Node, Demand] = {}
         self.inlined: dict[Node, Inlined] = {}
+        self.segmented = {node for node in self.nodes if node.nbytes > limits.binding_bytes}
 
     def run(self) -> Storage:
         self.mark_required()
@@ -192,7 +193,7 @@ class _Marker:
 
     def reading(self, node: Node) -> Inlined:
         if node in self.storage:
-            return Inlined(loads=frozenset((node,)))
+            return Inlined(set(), {node})
         return self.body(node) if node.op in MOVEMENT else self.inlined[node]
 
     def operands(self, node: Node) -> tuple[Node, ...]:
@@ -202,12 +203,21 @@ class _Marker:
         return operands_after_base(node) if node in self.storage.in_place else node.srcs
 
     def body(self, node: Node) -> Inlined:
-        parts = [self.reading(src) for src in self.operands(node)]
-        nodes = frozenset((node,)).union(*[part.nodes for part in parts])
-        return Inlined(nodes, frozenset().union(*[part.loads for part in parts]))
+        nodes, loads = {node}, set()
+        for src in self.operands(node):
+            if src.op is Op.BUFFER or src in self.storage.reasons:
+                loads.add(src)
+            else:
+                inlined = self.body(src) if src.op in MOVEMENT else self.inlined[src]
+                nodes |= inlined.nodes
+                loads |= inlined.loads
+        return Inlined(nodes, loads)
 
     def _fits(self, node: Node, body: Inlined) -> bool:
         """Whether a kernel for `node` would have enough bindings."""
+        has_room = len(body.loads) + 2 <= self.limits.bindings  # with its own buffer, and the fault buffer
+        if has_room and node not in self.segmented and self.segmented.isdisjoint(body.loads):
+            return True
         buffers = list(body.loads)
         # A node too large for any buffer can only be inlined, and then it is its readers that must fit.
         if node.nbytes <= self.limits.buffer_bytes:
@@ -234,8 +244,6 @@ class _Marker:
 
     def _why_store(self, node: Node, body: Inlined) -> str | None:
         """Why to store a node that could be inlined."""
-        if node.op in LEAVES:
-            return None
         if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND:
             return "its kernel is long enough"
         if _narrows_a_product(node, body):
@@ -294,6 +302,9 @@ class _Marker:
         again = False
         for node in self.nodes:
             if node.op is Op.BUFFER:
+                continue
+            if not node.srcs and node not in self.storage.reasons:
+                self.inlined[node] = Inlined({node}, set())
                 continue
             body = self.body(node)
             while not self._fits(node, body) and (operand := self._operand_that_loads_most(node)):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from lazygrad.codegen.index import ceil_div
@@ -142,7 +144,8 @@ def _opaque_tiles(problem: Problem, limits: Limits) -> list[Tile]:
     return [tile for tile in tiles if tile.threads <= limits.threads and tile.shared_bytes <= limits.shared_bytes]
 
 
-def candidates(problem: Problem, limits: Limits) -> list[Tiling]:
+@lru_cache(maxsize=256)
+def candidates(problem: Problem, limits: Limits) -> Sequence[Tiling]:
     """The tilings that fit the device, most promising first."""
     tiles = _opaque_tiles(problem, limits) or [tile for tile in TILES if _fits(tile, problem, limits)]
     counts = _part_counts(problem.sizes)

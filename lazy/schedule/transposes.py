@@ -21,10 +21,10 @@ LARGE = 1 << 20  # elements. A smaller map stays in the cache, and needs all the
 
 
 def _loads_vectors_along(node: Node, axis: int, in_memory: InMemory) -> bool:
-    others = [each for each in range(len(node.shape)) if each != axis]
+    others = tuple([each for each in range(len(node.shape)) if each != axis])
 
     def at(rest: Expr, along: Expr) -> Index:
-        return ix.assemble(node.shape, (others, rest), ([axis], along))
+        return ix.assemble(node.shape, (others, rest), ((axis,), along))
 
     return loads_vectors(node, at, (node.size // node.shape[axis], node.shape[axis]), in_memory)
 
