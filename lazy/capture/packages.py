@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from enum import Enum, auto
 from functools import lru_cache
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -39,17 +40,29 @@ def _imports_lazygrad(package: str) -> bool:
 
 
 @lru_cache(maxsize=256)
+def _is_installed(package: str, file: str) -> bool:
+    """In a usual place, or wherever an installer has left a record of it, as `pip install --target` does."""
+    if "site-packages" in file or "dist-packages" in file:
+        return True
+    path = Path(file)
+    folder = path.parent.parent if path.stem == "__init__" else path.parent
+    lines = [line for record in folder.glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines()]
+    return any(line.startswith((f"{package}/".encode(), f"{package}.".encode())) for line in lines)
+
+
+@lru_cache(maxsize=256)
 def _author_of_package(package: str, _loaded: int) -> Author:
     """The number of loaded modules is in the key, since a later one may be the first that imports lazygrad."""
     if package in ("lazygrad", "numpy"):
         return Author.LAZYGRAD if package == "lazygrad" else Author.STANDARD
     names = _globals_of(sys.modules.get(package))
     file = names.get("__file__") or next(iter(names.get("__path__", ())), None)
-    if file is not None and ("site-packages" in file or "dist-packages" in file):
-        return Author.USER if _imports_lazygrad(package) else Author.THIRD_PARTY
     # A user's own file may have the name of a standard module, such as code.py.
     is_with_python = file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
-    return Author.STANDARD if package in sys.stdlib_module_names and is_with_python else Author.USER
+    if package in sys.stdlib_module_names and is_with_python:
+        return Author.STANDARD
+    is_third_party = file is not None and _is_installed(package, file) and not _imports_lazygrad(package)
+    return Author.THIRD_PARTY if is_third_party else Author.USER
 
 
 def author_of(module: object) -> Author:

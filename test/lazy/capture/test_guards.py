@@ -356,6 +356,29 @@ def test_an_installed_model_and_what_it_first_imports_inside(install):
     assert scaled(lg.ones(())).item() == 2
 
 
+@pytest.mark.parametrize("file", ["counting.py", "counting/__init__.py"])
+def test_a_package_that_was_installed_into_any_folder_is_not_read(tmp_path, monkeypatch, file):
+    """As by `pip install --target`. The user's own file beside it still is."""
+    sources = {
+        file: "calls = 0\ndef count():\n global calls\n calls += 1",
+        "counting-1.0.dist-info/RECORD": f"{file},,\ncounting-1.0.dist-info/RECORD,,\n",
+        "own_settings.py": "scale = 1",
+    }
+    for name, source in sources.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    counting, settings = map(importlib.import_module, ("counting", "own_settings"))
+    try:
+        scaled = lg.jit(lambda x: (counting.count(), x * settings.scale)[1])
+        assert [scaled(lg.ones(())).item() for _ in range(3)] == [1, 1, 1]
+        assert counting.calls == 1
+        settings.scale = 2
+        assert scaled(lg.ones(())).item() == 2
+    finally:
+        del sys.modules["counting"], sys.modules["own_settings"]
+
+
 THIRD_PARTY = """
 import itertools
 serials = itertools.count()
