@@ -64,10 +64,14 @@ def _mean_stride(samples: list[dict[Node, Expr]]) -> float:
     """How far the loads move from each sample to the next. Larger inputs count for more."""
     total = 0
     for before, after in pairwise(samples):
-        for node in before.keys() & after.keys():
-            gap = after[node] - before[node]
-            depends_on_data = bool(gap.terms)
-            total += node.size * (FAR if depends_on_data else min(abs(gap.const), FAR))
+        gaps = {node: after[node] - before[node] for node in before.keys() & after.keys()}
+        # A position that comes from the data has the same form in each sample, wherever that data was read.
+        has_new_indices = any(
+            node.dtype.kind == "int" and not after[node].terms and gap != ZERO for node, gap in gaps.items()
+        )
+        for node, gap in gaps.items():
+            is_unknown = gap.terms or (has_new_indices and after[node].terms)
+            total += node.size * (FAR if is_unknown else min(abs(gap.const), FAR))
     return total / (len(samples) - 1)
 
 

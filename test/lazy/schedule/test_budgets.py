@@ -169,3 +169,11 @@ def test_a_result_too_large_to_index_is_refused_before_any_allocation():
     with pytest.raises(RuntimeError, match=r"\(65536, 65536\)|32 bits"):
         (lg.ones(65536, 1) + lg.ones(65536)).realize()
     assert lg.stats().bytes_peak == 0
+
+
+def test_a_norm_of_looked_up_rows_runs_along_them():
+    """Rows that an index picks lie far apart, so the threads of a row must be neighbours."""
+    table = lg.ones(1000, 2048).realize()
+    looked_up, stored = table[ids(512)], lg.ones(512, 2048).realize()
+    (ours,), (usual,) = (lg.explain(rows.square().sum(1)).kernels for rows in (looked_up, stored))
+    assert ours.source.count("subgroupShuffleXor") == usual.source.count("subgroupShuffleXor") == 5
