@@ -191,6 +191,8 @@ class Layout:
         if not self.is_packed:
             return elements
         dtype = self.array.dtype
+        if dtype is dtypes.float16:
+            return ["float16_pair(x[0], x[1])", "float16_pair(x[2], x[3])"]
         (_, encode), bits, per_word = CODECS[dtype], 8 * dtype.itemsize, WORD // dtype.itemsize
         fields = [f"({encode.format(element)} << {n % per_word * bits}u)" for n, element in enumerate(elements)]
         return [" | ".join(fields[start : start + per_word]) for start in range(0, 4, per_word)]
@@ -231,10 +233,10 @@ class Layout:
 def layouts(kernel: Kernel, limits: Limits, lane_stores: bool) -> dict[str, Layout]:
     """`lane_stores` says that storing one lane of a shared vector leaves the others alone, as it does in Vulkan."""
     has_f16 = limits.matrix_unit is not None
-    result = {
-        array.name: Layout(array, limits.segments(array.nbytes), limits.binding_bytes, has_f16=has_f16)
-        for array in (*kernel.buffers, *kernel.shared)
-    }
+    result = {}
+    for array in (*kernel.buffers, *kernel.shared):
+        segments = 1 if array.shared else limits.segments(array.nbytes)
+        result[array.name] = Layout(array, segments, limits.binding_bytes, has_f16=has_f16)
     if len(kernel.shared) > MOST_SHARED:
         for array in kernel.shared:
             result[array.name].prefix = f"{HOLDER}."

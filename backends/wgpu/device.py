@@ -20,6 +20,7 @@ from lazygrad.backends.wgpu.library import WGPU, Library
 from lazygrad.backends.wgpu.printer import print_kernel
 from lazygrad.backends.wgpu.queue import Queue
 from lazygrad.backends.wgpu.readback import WgpuReader
+from lazygrad.backends.wgpu.rounding import packs_float16_exactly
 from lazygrad.backends.wgpu.subgroups import neighbours_share_subgroups
 from lazygrad.codegen.builder import grid
 from lazygrad.codegen.index import round_up
@@ -61,7 +62,7 @@ class WgpuBackend(KernelBackend):
         granted = {**info.limits, **(limits or {})}
         compiler_limits = adapters.compiler_limits(adapter, granted, library.subgroup_feature in features)
         self._library = library
-        self._queue = Queue(library.calls(self._device), info, Stats())  # checking subgroups is not the user's work
+        self._queue = Queue(library.calls(self._device), info, Stats())  # the trials are not the user's work
         width, directives = compiler_limits.subgroup, library.subgroup_directives
         if width > 1 and neighbours_share_subgroups(
             self._device, self._queue, directives, width, compiler_limits.threads
@@ -70,6 +71,7 @@ class WgpuBackend(KernelBackend):
             compiler_limits = replace(compiler_limits, matrix_unit=units[0] if units else None)
         else:
             compiler_limits = replace(compiler_limits, subgroup=1)
+        compiler_limits = replace(compiler_limits, packs_float16=packs_float16_exactly(self._device, self._queue))
         super().__init__(replace(info, limits=granted), replace(compiler_limits, **(assume or {})))
         self._queue.stats = self.stats
         self.parameter_alignment = granted["min-uniform-buffer-offset-alignment"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from lazygrad.codegen.ir import SUBGROUP_NUMBER, Do, Statement, Type
 from lazygrad.codegen.target import MatrixUnit
 
-STATEMENTS = frozenset((Do.PACK, Do.MATRIX_ZERO, Do.MATRIX_LOAD, Do.MATRIX_MULTIPLY, Do.MATRIX_STORE))
+STATEMENTS = frozenset((Do.MATRIX_ZERO, Do.MATRIX_LOAD, Do.MATRIX_MULTIPLY, Do.MATRIX_STORE))
 BUILTIN = f"@builtin(subgroup_id) {SUBGROUP_NUMBER.name}: u32"
 
 
@@ -30,8 +30,6 @@ def _type_name(type: Type, unit: MatrixUnit) -> str:
 def expression(statement: Statement, args: list[str], unit: MatrixUnit | None) -> str:
     op, result, _, layout, _ = statement
     assert unit is not None
-    if op is Do.PACK:  # pack2x16float may round toward zero, which would turn an overflow into the largest number
-        return f"bitcast<u32>(vec2<f16>(f16({args[0]}), f16({args[1]})))"
     if op is Do.MATRIX_ZERO:
         return f"{_type_name('sums', unit)}()"
     if op is Do.MATRIX_MULTIPLY:

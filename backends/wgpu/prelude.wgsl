@@ -221,6 +221,10 @@ fn float16_bits(x: f32) -> u32 {
   return half | ((bitcast<u32>(x) >> 16u) & 0x8000u);
 }
 
+fn float16_pair(x: f32, y: f32) -> u32 {
+  return float16_bits(x) | (float16_bits(y) << 16u);
+}
+
 fn bfloat16_bits(x: f32) -> u32 {
   let bits = bitcast<u32>(x);
   return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));

@@ -46,6 +46,7 @@ _FORMS: Forms = {
     Do.IS_NAN: "is_nan({0})",
     Do.QUICK_MAX: "max({0}, {1})",
     Do.QUICK_EXP: "exp({0})",
+    Do.PACK: "float16_pair({0}, {1})",
     Do.BARRIER: "workgroupBarrier()",
 }
 _PAIR_COMPARISONS = {
@@ -70,6 +71,11 @@ _PAIR_CASTS = {
 }
 # Floats between these can be literals. Compilers disagree about those at the ends of the range.
 _SMALLEST, _LARGEST = 1.2e-38, 3.4e38
+# In place of the prelude's, with `Limits.packs_float16`. The zero keeps a compiler from undoing it with an unpack.
+_PACKING = {
+    "float16_bits": "fn float16_bits(x: f32) -> u32 {\n  return pack2x16float(vec2(x, 0.0)) + zero_bits;\n}",
+    "float16_pair": "fn float16_pair(x: f32, y: f32) -> u32 {\n  return pack2x16float(vec2(x, y));\n}",
+}
 _CALL = re.compile(r"\b(\w++)\(")
 
 
@@ -261,7 +267,7 @@ def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, subg
     group = "place.x" if height == 1 else f"place.y * {width}u + place.x"
     body = _Printer(arrays, limits.matrix_unit).block(kernel.body)
 
-    available = dict(_prelude())
+    available = _prelude() | (_PACKING if limits.packs_float16 else {})
     for layout in arrays.values():
         available |= layout.functions()
     head, functions = _declarations(kernel, arrays), _called("\n".join(body), available)

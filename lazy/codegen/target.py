@@ -46,7 +46,9 @@ class Limits:
     loop_steps: int = 1 << 62  # iterations that one thread may run, all its loops together
     units: int = 128  # a guess at how many large workgroups run at once
     unroll: bool = True  # false where compiling long code costs more than running loops
+    is_shader: bool = True  # whether a driver compiles the kernels, which cannot be told how many registers to use
     float64: bool = False  # whether there is arithmetic on 64-bit floats
+    packs_float16: bool = False  # whether WGSL's own conversion to it is known to round as IEEE 754 says
     matrix_bytes: int = 0  # shared memory for a kernel on tensor cores with NVIDIA's layout, or 0 if there are none
     matrix_threads: int = SUBGROUP  # the most threads that can multiply together: a SUBGROUP, or a WARPGROUP
     matrix_unit: MatrixUnit | None = None  # in place of those two, where WGSL reaches the tensor cores

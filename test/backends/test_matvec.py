@@ -17,7 +17,7 @@ VARIANTS = {
     "as a GPU": {"unroll": True, "units": 128},
     "crowded": {"unroll": True, "units": 1},
     "browser": {"limits": "browser", "trusted": False, "unroll": True},
-    "small bindings": {"limits": {"max-storage-buffer-binding-size": 1 << 14}},
+    "small bindings": {"limits": {"max-storage-buffer-binding-size": 1 << 14}, "unroll": True, "units": 128},
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 import wgpu
 
 import lazygrad as lg
-from lazygrad.backends.wgpu import adapters, native, queue, subgroups
+from lazygrad.backends.wgpu import adapters, native, queue, rounding, subgroups
 from lazygrad.backends.wgpu.calls import Calls
 from lazygrad.backends.wgpu.device import WgpuBackend
 from lazygrad.backends.wgpu.library import WGPU
@@ -50,6 +50,24 @@ def test_the_installed_wgpu_has_the_native_calls(backend):
 def test_short_plans_that_wait_for_a_later_submit_keep_their_order(backend, monkeypatch):
     monkeypatch.setattr(backend._queue, "_gathers", True)
     exercise()
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        "bitcast<f32>(bitcast<u32>(x) & 0xffffe000u)",
+        "select(x, clamp(x, -65504.0, 65504.0), abs(x) == 65520.0)",
+        "select(x, 0.0, abs(x) < 6e-5)",
+    ],
+    ids=["toward zero", "saturating", "flushing"],
+)
+def test_a_driver_that_rounds_to_float16_otherwise_is_not_asked_to(monkeypatch, packed):
+    monkeypatch.setattr(rounding, "SOURCE", rounding.SOURCE.replace("vec2(x,", f"vec2({packed},"))
+    assert not new_backend().limits.packs_float16
+    halves = lg.tensor(rounding.NUMBERS).half()
+    assert " pack2x16float(" not in lg.explain(halves).kernels[0].source
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(halves.numpy(), rounding.NUMBERS.astype(np.float16))
 
 
 @pytest.mark.parametrize("layout", ["as it is", "strided", "reversed", "too narrow", "refused"])
