@@ -115,6 +115,7 @@ def compiler_limits(capability: int, units: int, shared_bytes: int) -> Limits:
         shared_bytes=48 << 10,
         threads=1024,
         subgroup=32,
+        is_shader=False,
         float64=True,
         units=units,
         matrix_bytes=shared_bytes if capability >= TENSOR_CORES else 0,

@@ -88,7 +88,7 @@ class Builder:
                 self.known[key] = result
         return result
 
-    def fresh(self, op: Do, *args: Value, type: Type, width: int = 1, detail: Any = None) -> Value:
+    def fresh(self, op: Op | Do, *args: Value, type: Type, width: int = 1, detail: Any = None) -> Value:
         """An operation that is made each time it is asked for."""
         result = self._named(op.name.lower(), type, width)
         self.body.append(Statement(op, result, args, detail))
@@ -119,6 +119,10 @@ class Builder:
         if value.is_literal or value.type not in ("i32", "u32"):
             return value
         return self.op(Op.ADD, value, self.op(Do.ZERO, type=value.type), name="opaque")
+
+    def always(self) -> Value:
+        """True, though no compiler can tell. What is loaded under this condition cannot be moved down to its use."""
+        return self.fresh(Op.EQ, self.fresh(Do.ZERO, type="u32"), literal(0), type="bool")
 
     def all(self, *conditions: Value) -> Value:
         if FALSE in conditions:

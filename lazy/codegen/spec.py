@@ -122,6 +122,7 @@ class MatvecSection(NamedTuple):
 class MatvecSpec(NamedTuple):
     threads: int
     sections: Sequence[MatvecSection]
+    early_words: int  # registers of a thread for the loads that start before they are needed
 
     @property
     def sum_words(self) -> int:

@@ -36,12 +36,12 @@ TENSOR_CORE_THREADS = 128
 NARROW_HEAD, WIDEST_HEAD = 64, 128
 SMALL_BLOCK = 64  # owned rows, at two for each thread
 OPAQUE_SUBGROUPS = 4  # in a workgroup, each with one fragment's rows
-OPAQUE_STEP = 64  # streamed rows. A wide head halves it, and so does a gradient, since both need more registers
+OPAQUE_STEP = 32  # streamed rows. With more, the registers leave room for too few workgroups
 
 # For one token.
-FEWEST_THREADS, MOST_THREADS = 32, 1024
-THREADS_PER_UNIT = 2048  # that can run at once
-IN_FLIGHT = 4  # vectors of k, and of v, that a thread loads before it waits for any
+FEWEST_THREADS, MOST_THREADS = 32, 512
+THREADS_PER_UNIT = 1024  # that have the registers to run at once
+IN_FLIGHT = 8  # vectors of k, and of v, that a thread loads before it waits for any. A full device takes half
 
 
 def widest_head(limits: Limits) -> int:
@@ -77,12 +77,7 @@ def _on_opaque_fragments(node: Node, unit: MatrixUnit, limits: Limits) -> Attent
     if not 1 <= lanes <= limits.subgroup or threads > limits.threads:
         return None
     shortest = narrowest(unit, lanes)
-    step = OPAQUE_STEP if limits.unroll else shortest
-    if max(widths) > NARROW_HEAD:
-        step //= 2
-    if node.arg.is_gradient:
-        step //= 2
-    step = max(step, shortest)
+    step = max(OPAQUE_STEP, shortest) if limits.unroll else shortest
     while step >= shortest:
         blocking = Blocking(threads, 1, step // lanes, lanes)
         if 4 * WORD * shared_chunks(blocking, widths, unit) <= limits.shared_bytes:
@@ -112,7 +107,8 @@ def _for_one_token(node: Node, limits: Limits) -> OneTokenSpec:
     operands = attention_operands(node)
     (batches, heads, queries, _), (_, _, keys, _) = operands.q.shape, operands.k.shape
     lanes = min(LANES, limits.subgroup, power_of_two(ceil_div(max(_widths(operands)), 4)))
-    keys_each = max(1, IN_FLIGHT // max(vectors_each(operands.q, lanes), vectors_each(operands.v, lanes)))
+    in_flight = IN_FLIGHT if limits.unroll and batches * heads * queries <= limits.units else IN_FLIGHT // 2
+    keys_each = max(1, in_flight // max(vectors_each(operands.q, lanes), vectors_each(operands.v, lanes)))
     # Enough threads to cover a full cache in two steps, if there are too few queries to fill the device.
     for_two_steps = keys * lanes // (2 * keys_each)
     to_fill_device = THREADS_PER_UNIT * limits.units // (batches * heads * queries)

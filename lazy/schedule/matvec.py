@@ -33,7 +33,7 @@ LONG_WORKGROUP = 1 << 18  # multiply-adds; a few workgroups with more are slower
 # The teams.
 THREADS, FEW_THREADS = 256, 64  # the second is for a device with no room for long code
 COALESCED = 8  # neighbouring threads that should load side by side
-TERMS_EACH = 32  # for a lane with one row. Several rows have more sums to combine, and take twice as many
+TERMS_EACH = 32  # for a lane with one row or two. More rows have more sums to combine, and take twice as many
 MOST_TERMS_EACH = 4096  # a longer running total in float32 loses accuracy
 COLUMNS_EACH = 4  # at most, unless a word holds more
 STAGED_COLUMNS = 16  # in a workgroup for each row, which repay the staging of that row
@@ -99,7 +99,8 @@ class _Chooser:
 
     def _is_short_of_workgroups(self, teams: int, leads_each: int) -> bool:
         groups = self.all_columns / (teams * leads_each * self.columns_per_lead)
-        return groups < 0.75 * self.limits.units
+        # Each workgroup repeats a prologue, whose registers may leave no room for a second on the same unit.
+        return groups < (0.5 if self.statistics else 0.75) * self.limits.units
 
     def _most_leads(self, columns: int) -> int:
         """For a team that would like so many columns."""
@@ -118,7 +119,7 @@ class _Chooser:
         if self.is_staged:
             lanes = threads * leads_each * self.columns_per_lead // (STAGED_COLUMNS * power_of_two(self.rows))
         else:
-            lanes = power_of_two(ceil_div(self.terms, TERMS_EACH if self.rows == 1 else 2 * TERMS_EACH))
+            lanes = power_of_two(ceil_div(self.terms, TERMS_EACH if self.rows <= 2 else 2 * TERMS_EACH))
         lanes = min(max(lanes, COALESCED), threads, power_of_two(self.words))
         while self._is_short_of_workgroups(threads // lanes, leads_each):
             if lanes < threads and self.words >= 4 * lanes:  # each keeps two words
@@ -162,6 +163,11 @@ class _Chooser:
         return self._with_teams(threads, lanes, leads_each, ceil_div(steps, chunks))
 
 
+def _early_words(groups: int, limits: Limits) -> int:
+    """A workgroup that has a unit to itself has registers to spare, and nothing else to hide its waits."""
+    return 96 if groups <= limits.units else 40 if groups <= 4 * limits.units else 8
+
+
 def choose_teams(
     group: Group, statistics_of: Callable[[Group], Sequence[Sequence[Node]]], limits: Limits
 ) -> MatvecSpec:
@@ -173,7 +179,8 @@ def choose_teams(
     while True:
         words = limits.shared_bytes // WORD - statistics * 2 * ceil_div(threads, limits.subgroup)
         sum_words = words // 2 if limits.subgroup == 1 else words // 4
-        spec = MatvecSpec(threads, [each.section(threads, sum_words, words - sum_words) for each in choosers])
+        sections = [each.section(threads, sum_words, words - sum_words) for each in choosers]
+        spec = MatvecSpec(threads, sections, _early_words(sum(section.groups for section in sections), limits))
         if spec.sum_words + spec.staged_words <= words or threads == MOST_ROWS:
             return spec
         threads //= 2

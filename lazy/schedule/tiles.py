@@ -28,8 +28,9 @@ FEW_ROWS, LARGE_MATRIX = 32, 1 << 19
 
 # The cost model, whose unit is a multiply-add.
 OVERHEAD_TERMS, TENSOR_CORE_OVERHEAD_TERMS = 32, 128  # a workgroup's start and end take as long as so many terms
+LONE_TILE, LONE_OVERHEAD_TERMS = 128 * 128, 112  # so many sums leave no registers for a second workgroup to hide those
 BUSY_THREADS = 256  # that a unit needs to hide its waits
-IDLE_TAIL, WARPGROUP_IDLE_TAIL = 0.6, 0.25  # waves at the end, in which the device is part idle
+IDLE_TAIL, SHADER_IDLE_TAIL, WARPGROUP_IDLE_TAIL = 0.6, 0.3, 0.25  # waves at the end, in which the device is part idle
 PARTIAL_RESULT_COST, LAUNCH_COST = 60, 600_000
 
 
@@ -66,11 +67,13 @@ TILES = {
     Tile(64, 64, 32, 4, 8, buffers=4, matrix_threads=SUBGROUP): 3.8,
     Tile(32, 64, 64, 4, 4, buffers=4, matrix_threads=SUBGROUP): 2.2,
 }
-# The same for any `MatrixUnit`. The first speed is a hand-written kernel's, and the others are estimates.
+# The same for any `MatrixUnit`. The speeds of the two smallest are estimates.
 OPAQUE_TILES = {
-    Tile(128, 128, 32, 64, 64): 5.7,
+    Tile(128, 128, 64, 64, 32): 6.4,
+    Tile(128, 128, 32, 64, 64): 6.2,
     Tile(128, 64, 32, 64, 32): 4.0,
     Tile(64, 128, 32, 32, 64): 4.0,
+    Tile(64, 64, 64, 32, 32): 3.8,
     Tile(64, 64, 32, 32, 32): 3.0,
     Tile(32, 64, 64, 16, 32): 1.7,
     Tile(32, 32, 32, 16, 16): 1.2,
@@ -91,8 +94,15 @@ def _waves(tile: Tile, groups: int, limits: Limits) -> float:
     if tile.matrix_threads == WARPGROUP:  # one workgroup can keep a unit busy, so they go in whole waves
         return ceil_div(groups, limits.units) + WARPGROUP_IDLE_TAIL
     to_be_busy = BUSY_THREADS / tile.threads  # workgroups on one unit
-    tail: float = IDLE_TAIL * to_be_busy**0.5
+    tail: float = (SHADER_IDLE_TAIL if limits.is_shader else IDLE_TAIL) * to_be_busy**0.5
     return max(groups / limits.units + tail, to_be_busy)
+
+
+def _overhead_terms(tile: Tile, limits: Limits) -> int:
+    if tile.on_tensor_cores:
+        return TENSOR_CORE_OVERHEAD_TERMS
+    runs_alone = limits.is_shader and tile.m * tile.n >= LONE_TILE
+    return LONE_OVERHEAD_TERMS if runs_alone else OVERHEAD_TERMS
 
 
 def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
@@ -100,7 +110,7 @@ def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     (tile, parts), (batch, m, n, k) = tiling, sizes
     groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
     terms = ceil_div(k, parts * tile.depth) * tile.depth
-    overhead = TENSOR_CORE_OVERHEAD_TERMS if tile.on_tensor_cores else OVERHEAD_TERMS
+    overhead = _overhead_terms(tile, limits)
     speed = OPAQUE_TILES[tile._replace(unit=None)] if tile.unit else TILES[tile]
     cost = tile.m * tile.n * (terms + overhead) / speed * _waves(tile, groups, limits)
     if parts > 1:  # a second kernel adds them up

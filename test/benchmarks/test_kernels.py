@@ -114,7 +114,7 @@ def test_wide_attention(row):
 
     def attend(library, *operands):
         q, k, v = (each.view(1, heads, tokens, 128) for each in operands)
-        return library.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).view(-1, 128)
+        return library.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).reshape(-1, 128)
 
     check = compare(row, attend, [(heads * tokens, 128)] * 3, 0.8)
     row.computed(2 * heads * tokens**2 * 128)

@@ -23,6 +23,7 @@ from functools import partial
 from lazygrad.codegen.axes import reduced_index
 from lazygrad.codegen.builder import Builder, prune
 from lazygrad.codegen.columns import Span
+from lazygrad.codegen.early_loads import start_loads_together
 from lazygrad.codegen.index import ZERO, Expr, ceil_div, log2, power_of_two, unflatten
 from lazygrad.codegen.ir import FLOAT_ZERO, Array, Do, Statement, Value, literal
 from lazygrad.codegen.skeletons.combine import REDUCING_OPS, all_reduce, merge_with, reduce_values
@@ -198,7 +199,7 @@ class _Section:
                         code.assign(register, total)
 
     def add_chunk(self, chunk: Expr) -> None:
-        self.fetch(chunk)
+        """After its `fetch`."""
         if isinstance(self.rows, _StagedRows):
             if chunk != ZERO:
                 self.code.barrier()  # the chunk before has been read
@@ -206,18 +207,29 @@ class _Section:
         for step in self._steps(chunk):
             self.multiply(chunk, step)
 
-    def add_all_chunks(self) -> None:
-        chunks, done = ceil_div(self.terms, self.teams.chunk), 0
-        if isinstance(self.rows, _StagedRows) and self.section.statistics:
-            # The first chunk stands outside the loop, so that its weights arrive while the statistics are computed.
-            done = 1 if chunks == 1 or self.code.limits.unroll else 0
-            if done:
-                self.fetch(ZERO)
+    def _add_later_chunk(self, chunk: Expr, early_words: int) -> None:
+        start = len(self.code.body)
+        self.fetch(chunk)
+        fetched = len(self.code.body)
+        self.add_chunk(chunk)
+        start_loads_together(self.code, start, early_words, fetched - start)
+
+    def write(self, early_words: int) -> None:
+        code, chunks, start = self.code, ceil_div(self.terms, self.teams.chunk), len(self.code.body)
+        # The first chunk stands outside the loop, so that its weights arrive while the statistics are computed.
+        done = 1 if chunks == 1 or (self.section.statistics and code.limits.unroll) else 0
+        if done:
+            self.fetch(ZERO)
+        fetched = len(code.body)
+        if isinstance(self.rows, _StagedRows):
             self.rows.compute_statistics()
         if done:
             self.add_chunk(ZERO)
         if chunks > done:
-            self.code.repeat(chunks - done, lambda chunk: self.add_chunk(chunk + done), unroll=1)
+            code.repeat(chunks - done, lambda chunk: self._add_later_chunk(chunk + done, early_words), unroll=1)
+        self.share_sums()
+        self.store()
+        start_loads_together(code, start, early_words, fetched - start)
 
     def share_sums(self) -> None:
         """Add up within each subgroup, and leave its sums in shared memory.
@@ -303,9 +315,6 @@ def write_matvec(writer: Writer, spec: MatvecSpec) -> None:
         code.loop_steps = 0  # a thread runs only one section's loops
         with code.when(code.below(group, section.groups)):
             own_group = code.variable(code.index(group), section.groups)
-            work = _Section(writer, section, own_group, staged, sums)
-            work.add_all_chunks()
-            work.share_sums()
-            work.store()
+            _Section(writer, section, own_group, staged, sums).write(spec.early_words)
         group, longest = group - section.groups, max(longest, code.loop_steps)
     code.loop_steps = longest

@@ -6,6 +6,7 @@ of the keys, and at the end the sets are merged.
 
 from __future__ import annotations
 
+from lazygrad.codegen.early_loads import start_loads_together
 from lazygrad.codegen.index import Expr, ceil_div, unflatten
 from lazygrad.codegen.ir import FLOAT_ZERO, Do, Value
 from lazygrad.codegen.skeletons.attention.scores import LOWEST, Scores
@@ -15,6 +16,8 @@ from lazygrad.codegen.stores import Writer
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import attention_operands
 from lazygrad.ops.primitives import Op
+
+EARLY_WORDS = 64  # registers for the loads that a step starts together
 
 
 def vectors_each(node: Node, lanes: int) -> int:
@@ -75,6 +78,7 @@ class _Query:
         stride = self.sets * spec.keys_each
         with code.loop(ceil_div(scores.keys, stride), scores.steps(scores.seen_by(self.query), stride)) as step:
             self.add_keys([step * stride + code.thread // spec.lanes + self.sets * i for i in range(spec.keys_each)])
+            start_loads_together(code, 0, EARLY_WORDS)
 
     def merge_and_store(self) -> None:
         """Bring every set to one scale, add up within each subgroup, then across them through shared memory."""
