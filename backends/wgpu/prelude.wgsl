@@ -234,7 +234,8 @@ fn mix_round(x: vec2<u32>, turn: u32) -> vec2<u32> {
 // Threefry-2x32 with 20 rounds (Salmon and others, 2011).
 fn random_u32(counter: u32, k0: u32, k1: u32) -> u32 {
   let k2 = (k0 ^ k1) ^ 0x1bd11bdau;
-  var x = vec2<u32>(counter + k0, k1);
+  // Mesa walks every path of a condition that only parameters feed, and these rounds have billions. zero_bits stops it.
+  var x = vec2<u32>(counter + zero_bits + k0, k1);
   x = mix_round(mix_round(mix_round(mix_round(x, 13u), 15u), 26u), 6u) + vec2<u32>(k1, k2 + 1u);
   x = mix_round(mix_round(mix_round(mix_round(x, 17u), 29u), 16u), 24u) + vec2<u32>(k2, k0 + 2u);
   x = mix_round(mix_round(mix_round(mix_round(x, 13u), 15u), 26u), 6u) + vec2<u32>(k0, k1 + 3u);

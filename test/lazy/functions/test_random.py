@@ -92,3 +92,11 @@ def test_tensors_as_mean_and_deviation_give_each_element_its_own_draw(device):
     for draw in (lg.empty(5).normal_, lambda mean, std: lg.normal(mean, std, (5,))):
         lg.manual_seed(0)
         assert draw(lg.tensor(1.0), lg.tensor(2.0)).tolist() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (4,)])
+def test_a_draw_by_one_thread_compiles(device, shape):
+    lg.manual_seed(0)
+    drawn = lg.randn(shape)
+    lg.manual_seed(0)
+    np.testing.assert_allclose(drawn.numpy(), lg.randn(shape, device="numpy").numpy(), atol=1e-5)
