@@ -30,6 +30,8 @@ from lazygrad.functions.ordering import *
 from lazygrad.functions.products import *
 from lazygrad.functions.random import *
 from lazygrad.functions.reductions import *
+from lazygrad.functions.running import *
+from lazygrad.functions.scattering import *
 from lazygrad.functions.shaping import *
 from lazygrad.functions.softmaxes import *
 from lazygrad.functions.splitting import *
@@ -92,6 +94,9 @@ clip = clamp
 concat = concatenate = cat
 divide, moveaxis, multiply, subtract = div, movedim, mul, sub
 swapaxes = swapdims = transpose
+absolute, fix, ger, negative, row_stack = abs, trunc, outer, neg, vstack
+arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh = acos, acosh, asin, asinh, atan, atan2, atanh
+greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
 _sys.meta_path.append(_moved.Finder())
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from lazygrad.functions.attention import scaled_dot_product_attention
 from lazygrad.functions.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
-from lazygrad.functions.gathering import embedding, one_hot
+from lazygrad.functions.gathering import embedding, gathered, one_hot
 from lazygrad.functions.padding import pad
 from lazygrad.functions.products import contract, linear
-from lazygrad.functions.shaping import sliced, windows
+from lazygrad.functions.shaping import overlap_added, sliced, windows
 from lazygrad.graph.lock import lock, locked
 from lazygrad.ops.dtypes import DType, float32
 from lazygrad.runtime import cell
@@ -25,7 +25,7 @@ from lazygrad.tensor.core import Tensor, wrap, writable
 from lazygrad.tensor.evaluation import realize_step, realize_with_step
 from lazygrad.tensor.nested import map_leaves
 from lazygrad.tensor.promotion import Fixed, autocasted, precise, wide
-from lazygrad.tensor.ranges import need_possible
+from lazygrad.tensor.ranges import need_countable, need_possible
 from lazygrad.tensor.views import Reshape
 
 if TYPE_CHECKING:
@@ -33,11 +33,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fixed", "ReportingDict", "all_or_nothing", "autocasted", "class_indices", "class_loss", "contract", "device_info",
-    "dropout", "embedding", "fresh_scalars", "gelu", "guard", "is_recording", "linear", "lock", "locked", "map_leaves",
-    "need_possible", "need_tensors", "no_collection", "normalize", "note_call", "note_change", "note_scheduled",
-    "note_settings", "one_hot", "overwrite", "pad", "pick_class", "precise", "read_only", "realize_step",
-    "realize_with_step", "release_memory", "resolve", "scaled_dot_product_attention", "silu", "sliced", "storage_key",
-    "watch", "web_bundle", "wide", "windows", "writable",
+    "dropout", "embedding", "fresh_scalars", "gathered", "gelu", "guard", "is_recording", "linear", "lock", "locked",
+    "map_leaves", "need_countable", "need_possible", "need_tensors", "no_collection", "normalize", "note_call",
+    "note_change", "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "pick_class",
+    "precise", "read_only", "realize_step", "realize_with_step", "release_memory", "resolve",
+    "scaled_dot_product_attention", "silu", "sliced", "storage_key", "watch", "web_bundle", "wide", "windows",
+    "writable",
 ]  # fmt: skip
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Literal, overload
 
@@ -34,6 +36,8 @@ __all__ = [
     "argwhere", "gather", "index_add", "index_copy", "index_fill", "index_select", "masked_scatter", "masked_select",
     "nonzero", "scatter", "scatter_add", "take", "take_along_dim",
 ]  # fmt: skip
+
+Write = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 def gathered(input: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -107,7 +111,8 @@ def take(input: Tensor, index: Tensor) -> Tensor:
     return gathered(input.flatten(), places.flatten(), 0).view(index._shape)
 
 
-def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Operand, mode: Literal["set", "add"]) -> Tensor:
+def with_scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Operand, write: Write) -> Tensor:
+    """`input`, with `write(base, places, values, axis)` in place of the part of it that `index` covers."""
     base, axis = _at_least_1d(input), axis_of(name, dim, len(input._shape))
     places = _at_least_1d(checked_index(name, index, input, base._shape[axis]))
     if isinstance(src, Tensor):
@@ -117,7 +122,7 @@ def _scatter(name: str, input: Tensor, dim: int, index: Tensor, src: Operand, mo
     else:
         value = matching(name, src, input)
     covered = _cropped(name, base, places, axis)
-    result = scattered(covered, places, value, axis, mode)
+    result = write(covered, places, value, axis)
     if covered is not base:
         whole = base.clone()
         assign(_cropped(name, whole, places, axis), result, is_new=True)
@@ -141,14 +146,14 @@ def scatter(
         raise TypeError("scatter: needs src or value")
     if reduce not in (None, "add"):
         raise RuntimeError(f"scatter: reduce must be None or 'add', not {reduce!r}")
-    return _scatter("scatter", input, dim, index, source, "add" if reduce else "set")
+    return with_scatter("scatter", input, dim, index, source, partial(scattered, mode="add" if reduce else "set"))
 
 
 @numpy_keywords
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """`input` with `src` added to the places that `gather` would read."""
     need_tensor("scatter_add", src)
-    return _scatter("scatter_add", input, dim, index, src, "add")
+    return with_scatter("scatter_add", input, dim, index, src, partial(scattered, mode="add"))
 
 
 def along(index: Tensor, axis: int, rank: int) -> Tensor:

@@ -23,6 +23,8 @@ from lazygrad.functions import (
     products,
     random,
     reductions,
+    running,
+    scattering,
     shaping,
     softmaxes,
     splitting,
@@ -90,9 +92,12 @@ class Methods:
 
     abs = unary.abs
     acos = unary.acos
+    acosh = unary.acosh
     asin = unary.asin
+    asinh = unary.asinh
     atan = unary.atan
     ceil = unary.ceil
+    copysign = unary.copysign
     cos = unary.cos
     cosh = unary.cosh
     erf = unary.erf
@@ -113,6 +118,7 @@ class Methods:
     rsqrt = unary.rsqrt
     sigmoid = unary.sigmoid
     sign = unary.sign
+    signbit = unary.signbit
     sin = unary.sin
     sinh = unary.sinh
     sqrt = unary.sqrt
@@ -177,6 +183,10 @@ class Methods:
     sort = ordering.sort
     topk = ordering.topk
 
+    cummax = running.cummax
+    cummin = running.cummin
+    logcumsumexp = running.logcumsumexp
+
     broadcast_to = shaping.broadcast_to
     chunk = splitting.chunk
     contiguous = shaping.contiguous
@@ -232,6 +242,7 @@ class Methods:
     take_along_dim = gathering.take_along_dim
 
     index_put = indexing.index_put
+    scatter_reduce = scattering.scatter_reduce
 
     argwhere = gathering.argwhere
     atanh = unary.atanh
@@ -244,6 +255,7 @@ class Methods:
     tensor_split = splitting.tensor_split
 
     bincount = statistics.bincount
+    histc = statistics.histc
     median = statistics.median
     quantile = statistics.quantile
     unique = statistics.unique
@@ -326,9 +338,13 @@ class Methods:
     true_divide_ = in_place(arithmetic.true_divide)
     abs_ = in_place(unary.abs)
     acos_ = in_place(unary.acos)
+    acosh_ = in_place(unary.acosh)
     asin_ = in_place(unary.asin)
+    asinh_ = in_place(unary.asinh)
     atan_ = in_place(unary.atan)
+    atanh_ = in_place(unary.atanh)
     ceil_ = in_place(unary.ceil)
+    copysign_ = in_place(unary.copysign)
     cos_ = in_place(unary.cos)
     cosh_ = in_place(unary.cosh)
     erf_ = in_place(unary.erf)
@@ -385,11 +401,31 @@ class Methods:
     masked_scatter_ = in_place(gathering.masked_scatter)
     scatter_ = in_place(gathering.scatter)
     scatter_add_ = in_place(gathering.scatter_add)
+    scatter_reduce_ = in_place(scattering.scatter_reduce)
     addmm_ = in_place(products.addmm)
     squeeze_ = reshaping_in_place(shaping.squeeze)
     t_ = reshaping_in_place(shaping.t)
     transpose_ = reshaping_in_place(shaping.transpose)
     unsqueeze_ = reshaping_in_place(shaping.unsqueeze)
+
+    # The longer names, most of them numpy's.
+    absolute, absolute_ = abs, abs_
+    arccos, arccos_ = acos, acos_
+    arccosh, arccosh_ = acosh, acosh_
+    arcsin, arcsin_ = asin, asin_
+    arcsinh, arcsinh_ = asinh, asinh_
+    arctan, arctan_ = atan, atan_
+    arctan2, arctan2_ = atan2, atan2_
+    arctanh, arctanh_ = atanh, atanh_
+    fix, fix_ = trunc, trunc_
+    greater, greater_ = gt, gt_
+    greater_equal, greater_equal_ = ge, ge_
+    less, less_ = lt, lt_
+    less_equal, less_equal_ = le, le_
+    negative, negative_ = neg, neg_
+    not_equal, not_equal_ = ne, ne_
+    divide_, multiply_, subtract_ = div_, mul_, sub_
+    ger = outer
 
     __add__ = _operator(arithmetic.add)
     __radd__ = _reflected(arithmetic.add)

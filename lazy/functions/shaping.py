@@ -26,7 +26,7 @@ from lazygrad.tensor.arguments import (
     whole_number,
 )
 from lazygrad.tensor.backprop import sum_to
-from lazygrad.tensor.core import Tensor, wrap
+from lazygrad.tensor.core import Tensor, record, wrap
 from lazygrad.tensor.ranges import need_possible
 from lazygrad.tensor.size import Size
 from lazygrad.tensor.views import Expand, Permute, Reshape, Slice, Strides, Unfold, row_major, strides_through
@@ -274,6 +274,13 @@ def windows(input: Tensor, axis: int, size: int, step: int = 1, dilation: int = 
     """`unfold` with a gap of `dilation` between the elements of a window."""
     window = Window(axis, size, step if step < 2**31 else input._shape[axis], dilation)
     return input._viewed(Unfold(shapes.windowed(input._shape, window), window))
+
+
+def overlap_added(input: Tensor, axis: int, length: int, step: int, dilation: int) -> Tensor:
+    """The adjoint of `windows`: each is added where it would lie along an axis of `length`."""
+    view = Unfold(input._shape, Window(axis, input._shape[-1], step, dilation))
+    node = view.adjoint(input._node(), shapes.resized(input._shape[:-1], axis, length))
+    return record(wrap(node, input._cell.device), (input, Tensor._viewed, view))
 
 
 def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:

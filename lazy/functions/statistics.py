@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from typing import Any
 
 import numpy as np
 
 from lazygrad.functions.creation import tensor
+from lazygrad.functions.gathering import scattered
 from lazygrad.functions.logic import where
 from lazygrad.functions.reductions import ValuesAndIndices
 from lazygrad.ops import dtypes
-from lazygrad.tensor.arguments import axis_of, need_float, need_tensor, numpy_keywords, present, same_device
-from lazygrad.tensor.core import Tensor, record
-from lazygrad.tensor.promotion import wide
+from lazygrad.runtime.cell import watching
+from lazygrad.tensor.arguments import axis_of, integer, need_float, need_tensor, numpy_keywords, present, same_device
+from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.promotion import ZERO, wide, wide_float
+from lazygrad.tensor.views import positions
 
-__all__ = ["bincount", "bucketize", "median", "quantile", "searchsorted", "unique"]
+__all__ = ["bincount", "bucketize", "histc", "median", "quantile", "searchsorted", "unique"]
+
+_ELEMENTS_IN_SET = 4096
 
 
 @numpy_keywords
@@ -111,6 +117,31 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         weights = weights.double()
     size = max(minlength, input.max().item() + 1 if len(input) else 0)
     return weights.new_zeros(size).index_add(0, input.long(), weights.detach())
+
+
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """How many elements fall in each of `bins` equal parts of the range from `min` to `max`.
+
+    If those are equal, the range is that of the elements, and checking it waits for the device.
+    """
+    need_tensor("histc", input)
+    if integer("histc", "bins", bins) < 1:
+        raise RuntimeError(f"histc: bins must be 1 or more, not {bins}")
+    if not (math.isfinite(min) and math.isfinite(max) and min <= max):
+        raise RuntimeError(f"histc: {min} to {max} is not a finite range")
+    x = wide_float(input.detach()).flatten()
+    low, high = (x.min(), x.max()) if min == max and len(x) else (x.new_full((), min), x.new_full((), max))
+    is_finite = low.isfinite() & high.isfinite()
+    if min == max and watching.watcher is None and not is_finite:
+        raise RuntimeError("histc: the elements are not all finite, so pass min and max")
+    low, high = where(low == high, low - 1, low), where(low == high, high + 1, high)
+    is_inside = (x >= low) & (x <= high)
+    places = where(is_inside, (x - low) * bins / (high - low), ZERO).int().clamp(0, bins - 1)
+    # The elements are dealt out among several sets of counts, so that no thread adds up a whole bin.
+    sets = -(-len(x) // builtins.max(bins, _ELEMENTS_IN_SET)) or 1
+    places = places + wrap(positions(x._shape, 0), x.device) % sets * bins
+    counts = scattered(places.new_zeros(sets * bins), places, is_inside.int(), 0, "add")
+    return where(is_finite, counts.view(sets, bins).sum(0).to(x._dtype), math.nan).to(input._dtype)
 
 
 def unique(

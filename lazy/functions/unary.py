@@ -11,12 +11,26 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.tensor.arguments import need_tensor, whole_number
 from lazygrad.tensor.core import Tensor, record, wrap
-from lazygrad.tensor.promotion import HALF, ONE, TWO, ZERO, Fixed, cast, floating, node_as, precise, wide, wide_float
+from lazygrad.tensor.promotion import (
+    HALF,
+    ONE,
+    TWO,
+    ZERO,
+    Fixed,
+    Operand,
+    cast,
+    floating,
+    node_as,
+    pair,
+    precise,
+    wide,
+    wide_float,
+)
 
 __all__ = [
-    "abs", "acos", "asin", "atan", "atanh", "ceil", "cos", "cosh", "erf", "erfinv", "exp", "exp2", "expm1", "floor",
-    "frac", "log", "log1p", "log2", "log10", "logit", "neg", "reciprocal", "relu", "round", "rsqrt", "sigmoid", "sign",
-    "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atanh", "ceil", "copysign", "cos", "cosh", "erf", "erfinv", "exp",
+    "exp2", "expm1", "floor", "frac", "log", "log1p", "log2", "log10", "logit", "neg", "reciprocal", "relu", "round",
+    "rsqrt", "sigmoid", "sign", "signbit", "sin", "sinh", "sqrt", "square", "tan", "tanh", "trunc",
 ]  # fmt: skip
 
 
@@ -62,6 +76,22 @@ def sign(input: Tensor) -> Tensor:
     x = wide(input.detach())
     zero = x.new_zeros(())
     return record(cast(cast(x > zero, x._dtype) - cast(x < zero, x._dtype), input._dtype), (input, no_gradient))
+
+
+def signbit(input: Tensor) -> Tensor:
+    """Where the sign bit is set. Unlike `input < 0`, that includes -0.0."""
+    need_tensor("signbit", input)
+    return wrap(build.bitcast(node_as(input, dtypes.float32), dtypes.int32), input._cell.device) < 0
+
+
+def copysign(input: Tensor, other: Operand) -> Tensor:
+    """The size of `input` with the sign of `other`."""
+    need_tensor("copysign", input)
+    _, b, dtype, device = pair("copysign", input, other)
+    size = abs(cast(input.to(device), floating(dtype)))
+    is_negative = signbit(wrap(node_as(b, dtypes.float32), device))
+    result = where(is_negative, -size.detach(), size.detach())
+    return record(result, (size, lambda g, flip: where(flip, -g, g), is_negative), (b, no_gradient))
 
 
 def square(input: Tensor) -> Tensor:
@@ -312,6 +342,26 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         raise NotImplementedError(f"round: decimals needs a floating point tensor, not {input._dtype.name}")
     x, scale = wide(input), 10.0 ** min(math.fabs(decimals), 300)
     return cast(round(x * scale) / scale if decimals > 0 else round(x / scale) * scale, input._dtype)
+
+
+def _log_of_double(x: Tensor, otherwise: Tensor) -> Tensor:
+    """`log(2 * x)` where `x` is so large that `asinh` and `acosh` equal that, and its square might not fit."""
+    return where(x > Fixed(1e9), log(x) + Fixed(math.log(2)), otherwise)
+
+
+def asinh(input: Tensor) -> Tensor:
+    """The inverse of `sinh`."""
+    x = _working("asinh", input).detach()
+    size = _log_of_double(abs(x), log1p(abs(x) + x * x / (ONE + sqrt(ONE + x * x))))
+    result = where(x == ZERO, x, where(x < ZERO, -size, size))
+    return record(_narrowed(result, input), (input, lambda g, x: g * rsqrt(wide(x) ** 2 + ONE), input))
+
+
+def acosh(input: Tensor) -> Tensor:
+    """The inverse of `cosh`."""
+    x = _working("acosh", input).detach()
+    result = _log_of_double(x, log1p(x - ONE + sqrt(x - ONE) * sqrt(x + ONE)))
+    return record(_narrowed(result, input), (input, lambda g, x: g * rsqrt((wide(x) - ONE) * (wide(x) + ONE)), input))
 
 
 def atanh(input: Tensor) -> Tensor:
