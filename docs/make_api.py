@@ -14,7 +14,7 @@ import lazygrad as lg
 PAGE = Path(__file__).with_name("api.md")
 MODULES = (
     "", ".accelerator", ".amp", ".autograd", ".cuda", ".linalg", ".nn", ".nn.functional", ".nn.init", ".nn.utils",
-    ".optim", ".optim.lr_scheduler", ".utils.data", ".utils.checkpoint", ".nn.distributed", ".nn.lora",
+    ".nn.utils.rnn", ".optim", ".optim.lr_scheduler", ".utils.data", ".utils.checkpoint", ".nn.distributed", ".nn.lora",
     ".nn.models",
 )  # fmt: skip
 INTRODUCTION = """# API reference

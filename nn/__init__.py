@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 from lazygrad.nn import functional, init, utils
 from lazygrad.nn.layers.activation import (
+    CELU,
     ELU,
     GELU,
     GLU,
+    SELU,
     Hardsigmoid,
     Hardswish,
     Hardtanh,
@@ -26,23 +28,40 @@ from lazygrad.nn.layers.activation import (
     SiLU,
     Softmax,
     Softplus,
+    Softsign,
     Tanh,
 )
 from lazygrad.nn.layers.attention import MultiheadAttention
-from lazygrad.nn.layers.channel_norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm2d
+from lazygrad.nn.layers.channel_norms import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+)
 from lazygrad.nn.layers.container import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
-from lazygrad.nn.layers.convolution import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
-from lazygrad.nn.layers.dropout import Dropout, Dropout1d, Dropout2d
+from lazygrad.nn.layers.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from lazygrad.nn.layers.dropout import Dropout, Dropout1d, Dropout2d, Dropout3d
 from lazygrad.nn.layers.images import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
     Flatten,
+    Fold,
     MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
+    MaxUnpool1d,
+    MaxUnpool2d,
+    MaxUnpool3d,
     PixelShuffle,
     PixelUnshuffle,
     ReflectionPad2d,
@@ -65,6 +84,7 @@ from lazygrad.nn.layers.loss import (
     SmoothL1Loss,
 )
 from lazygrad.nn.layers.normalization import LayerNorm, RMSNorm
+from lazygrad.nn.layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNBase, RNNCell
 from lazygrad.nn.layers.transformer import (
     Transformer,
     TransformerDecoder,
@@ -82,38 +102,55 @@ if TYPE_CHECKING:
     from lazygrad.nn import models as models
 
 __all__ = [
+    "CELU",
     "ELU",
     "GELU",
     "GLU",
+    "GRU",
+    "LSTM",
+    "RNN",
+    "SELU",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout1d",
     "Dropout2d",
+    "Dropout3d",
     "Embedding",
     "Flatten",
+    "Fold",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
     "Hardtanh",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
     "InstanceNorm2d",
+    "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -122,6 +159,10 @@ __all__ = [
     "MSELoss",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -135,6 +176,8 @@ __all__ = [
     "PixelShuffle",
     "PixelUnshuffle",
     "RMSNorm",
+    "RNNBase",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "ReflectionPad2d",
@@ -145,6 +188,7 @@ __all__ = [
     "SmoothL1Loss",
     "Softmax",
     "Softplus",
+    "Softsign",
     "Tanh",
     "Transformer",
     "TransformerDecoder",
@@ -166,11 +210,6 @@ __all__ = [
 
 _INSTEAD = {
     **dict.fromkeys(("DataParallel", "SyncBatchNorm", "parallel"), "for data parallelism use lazygrad.nn.distributed"),
-    **dict.fromkeys(("GRU", "GRUCell", "LSTM", "LSTMCell", "RNN", "RNNCell"), "write the cell with Linear, in a loop"),
-    **dict.fromkeys(
-        ("AdaptiveAvgPool3d", "AvgPool3d", "BatchNorm3d", "Conv3d", "ConvTranspose3d", "MaxPool3d"),
-        "there are only 1-D and 2-D layers: move the depth into the batch or the channels",
-    ),
     "EmbeddingBag": "use Embedding, then sum or mean",
 }
 

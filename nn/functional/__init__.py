@@ -10,6 +10,7 @@ from lazygrad.nn.functional._losses import *
 from lazygrad.nn.functional._norms import *
 from lazygrad.nn.functional._pooling import *
 from lazygrad.nn.functional._resampling import *
+from lazygrad.nn.functional._warping import *
 
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(_name for _name in globals() if not _name.startswith("_"))

@@ -7,8 +7,8 @@ from lazygrad import Tensor, _internal, sigmoid, tanh
 from lazygrad._internal import gelu, need_tensors, overwrite, wide
 
 __all__ = [
-    "elu", "gelu", "glu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax", "logsigmoid", "mish",
-    "relu", "relu6", "sigmoid", "silu", "softmax", "softplus", "tanh",
+    "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "log_softmax",
+    "logsigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
 ]  # fmt: skip
 
 
@@ -73,6 +73,31 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return finished(input, lg.where(x > 0, x, x.clamp_max(0).expm1() * alpha))
 
 
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
+    need_tensors("celu", input)
+    if not alpha:
+        raise RuntimeError("celu: alpha must not be 0")
+    if inplace:
+        return overwrite(input, celu, alpha)
+    x = wide(input)
+    return finished(input, lg.where(x > 0, x, (x.clamp_max(0) / alpha).expm1() * alpha))
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu` with the scale and the alpha that keep a mean of 0 and a variance of 1."""
+    need_tensors("selu", input)
+    if inplace:
+        return overwrite(input, selu)
+    return finished(input, elu(wide(input), 1.6732632423543772) * 1.0507009873554805)
+
+
+def softsign(input: Tensor) -> Tensor:
+    """`input / (1 + abs(input))`."""
+    need_tensors("softsign", input)
+    return input / (input.abs() + 1)
+
+
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     need_tensors("silu", input)
@@ -131,3 +156,16 @@ def softmax(input: Tensor, dim: int | None = None, *, dtype: lg.dtype | None = N
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: lg.dtype | None = None) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
     return lg.log_softmax(input, _softmax_dim(input, dim), dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A differentiable draw from `softmax(logits)`, which nears a one-hot vector as `tau` nears 0.
+
+    With `hard` it is that one-hot vector, with the soft draw's gradient. As in PyTorch, `eps` is not used.
+    """
+    need_tensors("gumbel_softmax", logits)
+    x = wide(logits)
+    soft = ((x - lg.empty_like(x).exponential_().log()) / tau).softmax(dim)
+    if hard:
+        soft = lg.zeros_like(soft).scatter(dim, soft.argmax(dim, True), 1) + (soft - soft.detach())
+    return soft.to(_internal.precise(logits).dtype)

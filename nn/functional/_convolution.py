@@ -27,7 +27,7 @@ from lazygrad.nn.functional._sliding import (
     windowed,
 )
 
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "unfold"]
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "fold", "unfold"]
 
 Shape = tuple[int, ...]
 _IMAGE, _FILTER, _OUTPUT = range(3)
@@ -212,7 +212,7 @@ def _convolution(
     else:
         raise RuntimeError(f"{name}: padding is numbers, 'valid', or 'same' with a stride of 1, not {padding!r}")
     slides = list(map(Slide, input.shape[-rank:], [0] * rank, weight.shape[2:], strides, before, dilations))
-    return _convolved(input, weight, bias, groups, fitted(name, input, slides, after), _OUTPUT)
+    return _convolved(input, weight, bias, groups, fitted(name, input.shape, slides, after), _OUTPUT)
 
 
 def conv1d(
@@ -239,6 +239,19 @@ def conv2d(
 ) -> Tensor:
     """Slide (out_channels, C / groups, KH, KW) filters over an (N, C, H, W) input, as `conv1d` does."""
     return _convolution(2, input, weight, bias, stride, padding, dilation, groups)
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Slide (out_channels, C / groups, KD, KH, KW) filters over an (N, C, D, H, W) input, as `conv1d` does."""
+    return _convolution(3, input, weight, bias, stride, padding, dilation, groups)
 
 
 def _transposed(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *settings: Ints) -> Tensor:
@@ -289,11 +302,48 @@ def conv_transpose2d(
     return _transposed(2, input, weight, bias, groups, stride, padding, output_padding, dilation)
 
 
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Tensor:
+    """The gradient of `conv3d` for its input, as a layer. The weight is (C, out_channels / groups, KD, KH, KW)."""
+    return _transposed(3, input, weight, bias, groups, stride, padding, output_padding, dilation)
+
+
+def _patches(name: str, shape: Shape, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Slides:
+    roles = (("kernel_size", kernel_size, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
+    taps, strides, paddings, dilations = (per_axis(name, role, value, 2, least) for role, value, least in roles)
+    return fitted(name, shape, list(map(Slide, shape[-2:], (0, 0), taps, strides, paddings, dilations)), paddings)
+
+
 def unfold(input: Tensor, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1) -> Tensor:
     """The windows of an (N, C, H, W) input as columns: the result has shape (N, C * KH * KW, windows)."""
     need_images("unfold", input, 2)
-    roles = (("kernel_size", kernel_size, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1))
-    taps, strides, paddings, dilations = (per_axis("unfold", role, value, 2, least) for role, value, least in roles)
-    slides = list(map(Slide, input.shape[-2:], (0, 0), taps, strides, paddings, dilations))
-    windows = windowed(input, fitted("unfold", input, slides, paddings))
+    windows = windowed(input, _patches("unfold", input.shape, kernel_size, dilation, padding, stride))
     return windows.movedim((-2, -1), (-4, -3)).flatten(-2).flatten(-4, -2).clone()
+
+
+def fold(
+    input: Tensor, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
+) -> Tensor:
+    """Columns such as `unfold` gives, added up where their windows lie in an image of `output_size`."""
+    _internal.need_tensors("fold", input)
+    slides = _patches(
+        "fold", per_axis("fold", "output_size", output_size, 2, 1), kernel_size, dilation, padding, stride
+    )
+    taps, windows = [slide.taps for slide in slides], [slide.windows for slide in slides]
+    if input.ndim not in (2, 3) or input.shape[-2] % math.prod(taps) or input.shape[-1] != math.prod(windows):
+        needed = f"(N, C * {math.prod(taps)}, {math.prod(windows)})"
+        raise RuntimeError(f"fold: these settings need an input of shape {needed}, not {tuple(input.shape)}")
+    x = _internal.wide(input).unflatten(-1, windows).unflatten(-3, (input.shape[-2] // math.prod(taps), *taps))
+    x = x.movedim((-4, -3), (-2, -1))
+    for axis, slide in reversed(list(enumerate(slides, input.ndim - 1))):
+        covered = slide.padding + slide.length + slide.overhang
+        x = _internal.overlap_added(x, axis, covered, slide.stride, slide.dilation)
+    return padded(x, [(-slide.padding, -slide.overhang) for slide in slides]).to(input.dtype).contiguous()

@@ -5,7 +5,10 @@ from __future__ import annotations
 from lazygrad import Tensor, _internal
 from lazygrad._internal import linear, need_tensors, one_hot, pad, scaled_dot_product_attention
 
-__all__ = ["dropout", "dropout1d", "dropout2d", "embedding", "linear", "one_hot", "pad", "scaled_dot_product_attention"]
+__all__ = [
+    "dropout", "dropout1d", "dropout2d", "dropout3d", "embedding", "linear", "one_hot", "pad",
+    "scaled_dot_product_attention",
+]  # fmt: skip
 
 
 def embedding(
@@ -52,3 +55,11 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: needs at least 2 dimensions, not shape {tuple(input.shape)}")
     return _dropout(input, p, training, inplace, input.ndim - 2)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of an (N, C, D, H, W) or (C, D, H, W) tensor."""
+    need_tensors("dropout3d", input)
+    if input.ndim not in (4, 5):
+        raise RuntimeError(f"dropout3d: needs 4 or 5 dimensions, not shape {tuple(input.shape)}")
+    return _dropout(input, p, training, inplace, 3)

@@ -16,8 +16,9 @@ from lazygrad.nn.functional._resampling import areas, averaged, picked
 from lazygrad.nn.functional._sliding import Ints, Slide, Slides, fitted, need_images, padded, per_axis, windowed
 
 __all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_max_pool1d", "adaptive_max_pool2d", "avg_pool1d",
-    "avg_pool2d", "max_pool1d", "max_pool2d",
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "max_pool1d", "max_pool2d", "max_pool3d",
+    "max_unpool1d", "max_unpool2d", "max_unpool3d",
 ]  # fmt: skip
 
 OutputSize = int | Sequence[int | None]
@@ -35,7 +36,7 @@ def _slides(
         raise RuntimeError(f"{name}: a padding of {padding} is more than half of the kernel_size {kernel}")
     # With `ceil`, a last window may reach past the padding, but it must not start in it.
     room = [min(slide.padding + slide.stride, slide.span) - 1 if ceil else slide.padding for slide in slides]
-    return fitted(name, input, slides, room)
+    return fitted(name, input.shape, slides, room)
 
 
 def _counting(like: Tensor, count: int, trailing: int) -> Tensor:
@@ -131,6 +132,20 @@ def max_pool2d(
     return _max_pool(input, slides, return_indices)
 
 
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """`max_pool1d` for an (N, C, D, H, W) input. An index is `(layer * H + row) * W + column`."""
+    slides = _slides("max_pool3d", 3, input, kernel_size, stride, padding, dilation, ceil_mode)
+    return _max_pool(input, slides, return_indices)
+
+
 class _SumPool(lg.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slides: Slides) -> Tensor:
@@ -153,7 +168,7 @@ def _avg_pool(input: Tensor, slides: Slides, count_include_pad: bool, divisor_ov
     if not input.is_floating_point():
         raise NotImplementedError(f"average pooling needs a floating point tensor, not {input.dtype}")
     if divisor_override == 0:
-        raise RuntimeError("avg_pool2d: divisor_override must not be 0")
+        raise RuntimeError(f"avg_pool{len(slides)}d: divisor_override must not be 0")
     divisor: Any = 1
     for axis, slide in enumerate(slides):
         margin = slide.padding if count_include_pad else 0
@@ -193,6 +208,20 @@ def avg_pool2d(
     return _avg_pool(input, slides, count_include_pad, divisor_override)
 
 
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """`avg_pool1d` for an (N, C, D, H, W) input. `divisor_override` replaces a window's number of elements."""
+    slides = _slides("avg_pool3d", 3, input, kernel_size, stride, padding, 1, ceil_mode)
+    return _avg_pool(input, slides, count_include_pad, divisor_override)
+
+
 def _output_sizes(name: str, rank: int, input: Tensor, output_size: OutputSize) -> tuple[int, ...]:
     need_images(name, input, rank)
     if not input.is_floating_point():
@@ -212,6 +241,11 @@ def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """`adaptive_avg_pool1d` for an (N, C, H, W) input. A size of None keeps the input's."""
     return averaged(input, _output_sizes("adaptive_avg_pool2d", 2, input, output_size))
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """`adaptive_avg_pool1d` for an (N, C, D, H, W) input. A size of None keeps the input's."""
+    return averaged(input, _output_sizes("adaptive_avg_pool3d", 3, input, output_size))
 
 
 def _adaptive_max_pool(input: Tensor, sizes: tuple[int, ...], return_indices: bool) -> Any:
@@ -239,3 +273,71 @@ def adaptive_max_pool1d(input: Tensor, output_size: OutputSize, return_indices: 
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`adaptive_max_pool1d` for an (N, C, H, W) input. A size of None keeps the input's."""
     return _adaptive_max_pool(input, _output_sizes("adaptive_max_pool2d", 2, input, output_size), return_indices)
+
+
+def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`adaptive_max_pool1d` for an (N, C, D, H, W) input. A size of None keeps the input's."""
+    return _adaptive_max_pool(input, _output_sizes("adaptive_max_pool3d", 3, input, output_size), return_indices)
+
+
+def _max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    size: Sequence[int] | None,
+) -> Tensor:
+    name = f"max_unpool{rank}d"
+    need_images(name, input, rank)
+    _internal.need_tensors(name, indices)
+    if indices.shape != input.shape:
+        raise RuntimeError(f"{name}: the indices have shape {tuple(indices.shape)}, the input {tuple(input.shape)}")
+    taps, paddings = per_axis(name, "kernel_size", kernel, rank, 1), per_axis(name, "padding", padding, rank, 0)
+    strides = taps if stride is None else per_axis(name, "stride", stride, rank, 1)
+    axes = zip(input.shape[-rank:], taps, strides, paddings, strict=True)
+    usual = [(windows - 1) * step + width - 2 * margin for windows, width, step, margin in axes]
+    lengths = usual if size is None else list(size[2:] if len(size) == rank + 2 else size)
+    if len(lengths) != rank or any(abs(a - b) >= step for a, b, step in zip(lengths, usual, strides, strict=True)):
+        raise ValueError(f"{name}: output_size must be less than a stride away from {tuple(usual)}, not {size}")
+    if min(lengths) < 0:
+        raise ValueError(f"{name}: a padding of {padding} leaves nothing of an input of {tuple(input.shape)}")
+    zeros = input.new_zeros(*input.shape[:-rank], math.prod(lengths))
+    return zeros.scatter(-1, indices.flatten(-rank), input.flatten(-rank)).unflatten(-1, lengths)
+
+
+def max_unpool1d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each element of `input` back at the index that `max_pool1d` gave for it."""
+    return _max_unpool(1, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool2d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each element of `input` back at the index that `max_pool2d` gave for it."""
+    return _max_unpool(2, input, indices, kernel_size, stride, padding, output_size)
+
+
+def max_unpool3d(
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    output_size: Sequence[int] | None = None,
+) -> Tensor:
+    """Zeros, with each element of `input` back at the index that `max_pool3d` gave for it."""
+    return _max_unpool(3, input, indices, kernel_size, stride, padding, output_size)

@@ -53,13 +53,13 @@ def per_axis(name: str, role: str, value: Ints, rank: int, least: int) -> tuple[
 def need_images(name: str, input: Tensor, rank: int) -> None:
     _internal.need_tensors(name, input)
     if input.ndim not in (rank + 1, rank + 2):
-        axes = "L" if rank == 1 else "H, W"
+        axes = ("L", "H, W", "D, H, W")[rank - 1]
         raise RuntimeError(f"{name}: needs an input of shape (N, C, {axes}) or (C, {axes}), not {tuple(input.shape)}")
     if 0 in input.shape[-rank:]:
         raise RuntimeError(f"{name}: an input of shape {tuple(input.shape)} has no positions")
 
 
-def fitted(name: str, input: Tensor, slides: Sequence[Slide], room: Sequence[int]) -> Slides:
+def fitted(name: str, shape: Sequence[int], slides: Sequence[Slide], room: Sequence[int]) -> Slides:
     """`slides`, each with as many windows as fit when there are `room` more positions after the end."""
     result = []
     for slide, after in zip(slides, room, strict=True):
@@ -68,8 +68,10 @@ def fitted(name: str, input: Tensor, slides: Sequence[Slide], room: Sequence[int
         stride = min(slide.stride, extent)
         result.append(slide._replace(windows=(extent - slide.span) // stride + 1, stride=stride))
     if any(slide.windows < 1 for slide in result):
-        spans, shape = tuple(slide.span for slide in slides), tuple(input.shape)
-        raise RuntimeError(f"{name}: a window that spans {spans} does not fit an input of {shape} with its padding")
+        spans = tuple(slide.span for slide in slides)
+        raise RuntimeError(
+            f"{name}: a window that spans {spans} does not fit an image of {tuple(shape)} with its padding"
+        )
     return tuple(result)
 
 

@@ -75,6 +75,27 @@ class ELU(Unary):
         super().__init__(F.elu, alpha=alpha, inplace=inplace)
 
 
+class CELU(Unary):
+    """The input where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(F.celu, alpha=alpha, inplace=inplace)
+
+
+class SELU(Unary):
+    """`functional.selu` as a layer."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(F.selu, inplace=inplace)
+
+
+class Softsign(Unary):
+    """`input / (1 + abs(input))`."""
+
+    def __init__(self) -> None:
+        super().__init__(F.softsign)
+
+
 class GELU(Module):
     """`x * Phi(x)`, where Phi is the normal distribution function. `approximate="tanh"` is GPT-2's form."""
 

@@ -116,6 +116,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm1d` for an (N, C, D, H, W) input."""
+
+    _ranks = (5,)
+
+
 class GroupNorm(_Affine):
     """Normalizes each sample of an (N, C, ...) input over each of `num_groups` runs of channels."""
 
@@ -143,8 +149,8 @@ class GroupNorm(_Affine):
         return f"{self.num_groups}, {self.num_channels}, eps={self.eps}, affine={self.affine}"
 
 
-class InstanceNorm2d(_Affine):
-    """Normalizes each channel of each sample of an (N, C, H, W) input. It keeps no running statistics."""
+class _InstanceNorm(_Affine):
+    _rank: int
 
     def __init__(
         self,
@@ -159,16 +165,35 @@ class InstanceNorm2d(_Affine):
         bias: bool = True,
     ) -> None:
         if track_running_stats:
-            raise NotImplementedError("InstanceNorm2d: track_running_stats is not supported: use BatchNorm2d")
+            raise NotImplementedError(f"{type(self).__name__}: track_running_stats is not supported: use a batch norm")
         super().__init__(num_features, eps, affine, bias, device, dtype)
         self.num_features, self.momentum, self.track_running_stats = num_features, momentum, False
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in (3, 4):
-            raise ValueError(f"InstanceNorm2d: needs 3 or 4 dimensions, not shape {tuple(input.shape)}")
-        batched = input if input.ndim == 4 else input.unsqueeze(0)
+        if input.ndim not in (self._rank + 1, self._rank + 2):
+            ranks = f"{self._rank + 1} or {self._rank + 2}"
+            raise ValueError(f"{type(self).__name__}: needs {ranks} dimensions, not shape {tuple(input.shape)}")
+        batched = input if input.ndim == self._rank + 2 else input.unsqueeze(0)
         return F.group_norm(batched, batched.shape[1], self.weight, self.bias, self.eps).view(input.shape)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, eps={self.eps}, affine={self.affine}"
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalizes each channel of each sample of an (N, C, L) input. It keeps no running statistics."""
+
+    _rank = 1
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalizes each channel of each sample of an (N, C, H, W) input. It keeps no running statistics."""
+
+    _rank = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Normalizes each channel of each sample of an (N, C, D, H, W) input. It keeps no running statistics."""
+
+    _rank = 3

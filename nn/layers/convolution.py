@@ -84,7 +84,7 @@ class _Convolution(_Filters):
                 totals = [2 * side for side in self.padding]
             amounts = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
             input, padding = F.pad(input, amounts, self.padding_mode), 0
-        convolve = F.conv1d if self._rank == 1 else F.conv2d
+        convolve = (F.conv1d, F.conv2d, F.conv3d)[self._rank - 1]
         return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
 
@@ -98,6 +98,12 @@ class Conv2d(_Convolution):
     """`functional.conv2d` with its own weight. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
 
     _rank = 2
+
+
+class Conv3d(_Convolution):
+    """`functional.conv3d` with its own weight. `padding_mode` is "zeros", "reflect", "replicate" or "circular"."""
+
+    _rank = 3
 
 
 class _Transposed(_Filters):
@@ -141,7 +147,7 @@ class _Transposed(_Filters):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extra = self.output_padding if output_size is None else self._padding_for(input, output_size)
-        convolve = F.conv_transpose1d if self._rank == 1 else F.conv_transpose2d
+        convolve = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[self._rank - 1]
         return convolve(input, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation)
 
 
@@ -155,3 +161,9 @@ class ConvTranspose2d(_Transposed):
     """`functional.conv_transpose2d` with its own weight. A call's `output_size` replaces `output_padding`."""
 
     _rank = 2
+
+
+class ConvTranspose3d(_Transposed):
+    """`functional.conv_transpose3d` with its own weight. A call's `output_size` replaces `output_padding`."""
+
+    _rank = 3

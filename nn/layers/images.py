@@ -26,7 +26,7 @@ class _MaxPool(Unary):
         ceil_mode: bool = False,
     ) -> None:
         super().__init__(
-            F.max_pool1d if self._rank == 1 else F.max_pool2d,
+            (F.max_pool1d, F.max_pool2d, F.max_pool3d)[self._rank - 1],
             kernel_size=kernel_size,
             stride=kernel_size if stride is None else stride,
             padding=padding,
@@ -48,6 +48,45 @@ class MaxPool2d(_MaxPool):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool):
+    """`functional.max_pool3d` as a layer."""
+
+    _rank = 3
+
+
+class _MaxUnpool(Module):
+    _rank: int
+
+    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
+        super().__init__()
+        self.kernel_size, self.stride, self.padding = kernel_size, kernel_size if stride is None else stride, padding
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        unpool = (F.max_unpool1d, F.max_unpool2d, F.max_unpool3d)[self._rank - 1]
+        return unpool(input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
+
+
+class MaxUnpool1d(_MaxUnpool):
+    """`functional.max_unpool1d` as a layer."""
+
+    _rank = 1
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """`functional.max_unpool2d` as a layer."""
+
+    _rank = 2
+
+
+class MaxUnpool3d(_MaxUnpool):
+    """`functional.max_unpool3d` as a layer."""
+
+    _rank = 3
+
+
 class AvgPool1d(Unary):
     """`functional.avg_pool1d` as a layer."""
 
@@ -63,8 +102,8 @@ class AvgPool1d(Unary):
         super().__init__(F.avg_pool1d, **window, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
 
 
-class AvgPool2d(Unary):
-    """`functional.avg_pool2d` as a layer."""
+class _AvgPool(Unary):
+    _rank: int
 
     def __init__(
         self,
@@ -77,7 +116,19 @@ class AvgPool2d(Unary):
     ) -> None:
         window = {"kernel_size": kernel_size, "stride": kernel_size if stride is None else stride, "padding": padding}
         divisor = {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-        super().__init__(F.avg_pool2d, **window, ceil_mode=ceil_mode, **divisor)
+        super().__init__(F.avg_pool2d if self._rank == 2 else F.avg_pool3d, **window, ceil_mode=ceil_mode, **divisor)
+
+
+class AvgPool2d(_AvgPool):
+    """`functional.avg_pool2d` as a layer."""
+
+    _rank = 2
+
+
+class AvgPool3d(_AvgPool):
+    """`functional.avg_pool3d` as a layer."""
+
+    _rank = 3
 
 
 class AdaptiveAvgPool1d(Unary):
@@ -94,6 +145,13 @@ class AdaptiveAvgPool2d(Unary):
         super().__init__(F.adaptive_avg_pool2d, output_size=output_size)
 
 
+class AdaptiveAvgPool3d(Unary):
+    """`functional.adaptive_avg_pool3d` as a layer."""
+
+    def __init__(self, output_size: OutputSize) -> None:
+        super().__init__(F.adaptive_avg_pool3d, output_size=output_size)
+
+
 class AdaptiveMaxPool1d(Unary):
     """`functional.adaptive_max_pool1d` as a layer."""
 
@@ -106,6 +164,13 @@ class AdaptiveMaxPool2d(Unary):
 
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__(F.adaptive_max_pool2d, output_size=output_size, return_indices=return_indices)
+
+
+class AdaptiveMaxPool3d(Unary):
+    """`functional.adaptive_max_pool3d` as a layer."""
+
+    def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
+        super().__init__(F.adaptive_max_pool3d, output_size=output_size, return_indices=return_indices)
 
 
 class Upsample(Unary):
@@ -128,6 +193,16 @@ class Unfold(Unary):
 
     def __init__(self, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1) -> None:
         super().__init__(F.unfold, kernel_size=kernel_size, dilation=dilation, padding=padding, stride=stride)
+
+
+class Fold(Unary):
+    """`functional.fold` as a layer."""
+
+    def __init__(
+        self, output_size: Ints, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1
+    ) -> None:
+        window = {"kernel_size": kernel_size, "dilation": dilation, "padding": padding, "stride": stride}
+        super().__init__(F.fold, output_size=output_size, **window)
 
 
 class PixelShuffle(Unary):

@@ -60,7 +60,3 @@ def clip_grad_value_(parameters: Tensor | Iterable[Tensor], clip_value: float, f
     with lg.no_grad():
         for grad in _gradients(parameters):
             grad.clamp_(-clip_value, clip_value)
-
-
-def __dir__() -> list[str]:
-    return __all__

@@ -24,6 +24,7 @@ x + 2, x * True    2.5 - x    x / 4, x * 0.1    3 / x    x // 2, x // -1.5    x 
 x.div(4, rounding_mode="trunc")    x ** 2    x ** 3    x ** 0, x ** 1    x ** 0.5    x ** -1.0    x ** 1.7    1.5 ** x
 x < 1, x <= 1, x > 0.5, x >= 0.5, x == 1, x != 1    x.clamp(-1, 1)    x.clamp_min(0.5), x.clamp_max(1)
 T.maximum(x, s), T.minimum(s, x)    T.where(x > 0, x, 2), T.where(x > 0, 1.5, x)    x.masked_fill(x > 0, 3)
+x.asinh()    (x.abs() + 1.5).acosh(), x.detach().acosh()    x.copysign(-2), x.copysign(b), x.signbit()
 x.bool(), x.float(), x.half(), x.bfloat16(), x.double()    x.clone(), x.detach(), x.contiguous()
 """)
 
@@ -131,6 +132,9 @@ T.linspace(4.3, 2**24 + 1, 5, dtype=T.int64), T.logspace(0, 9, 10, dtype=T.int64
 T.tensor([89.0, -89.0]).sinh(), T.tensor([89.0]).cosh(), T.tensor([0.996, -0.99999, 0.9999999]).erfinv()
 1 / (T.tensor([-0.0, 0.0, -1.0]) // T.tensor([2.0, 2.0, -2.0])), 1 / F.pad(s[None], (1, 0), value=-0.0)
 F.pad(c, (-1, 2), "circular"), F.pad(d, (2, -3, -1, 1), "circular")    a.index_fill(0, rows, s)
+T.tensor([1e-20, -1e30, 3e38, -0.0]).asinh(), T.tensor([1.0, 1.000001, 1e30, -1e30]).acosh()
+a.copysign(-0.0), a.copysign(b * 0), i.copysign(j), s.copysign(v), (a * 0).signbit(), (a * 1).copysign_(b)
+T.greater(a, b), a.less_equal(0), T.not_equal(i, j), a.absolute().negative(), T.arctan2(a, b), (a * 1).fix_()
 a.diff(0, 0, b, b), a.tril(2**40), a.triu(-(2**40)), i.clamp(max=2**40), a[[np.array([0, 1]), np.array([1, 2])]]
 """)
 
@@ -138,6 +142,7 @@ NETWORKS = table("""
 F.relu(x)    F.relu6(x * 5)    F.leaky_relu(x, 0.2)    F.elu(x, 0.5)    F.gelu(x)    F.gelu(x, approximate="tanh")
 F.silu(x)    F.mish(x)    F.softplus(x * 20), F.softplus(x, 2, 1)    F.logsigmoid(x * 30)    F.hardtanh(x)
 F.hardsigmoid(x * 3)    F.hardswish(x * 3)    F.softmax(x, -1), F.log_softmax(x, dim=-1)    F.dropout(x, 0.3, False)
+F.celu(x, 0.5)    F.selu(x)    F.softsign(x)
 F.layer_norm(x, (5,))    F.rms_norm(x * v, (5,), eps=1e-3)    F.normalize(x, dim=-1)    F.mse_loss(x, x.detach() * 2)
 """)
 

@@ -19,6 +19,8 @@ F.conv1d(c, d.view(8, 3, 5)[..., :2], stride=2, dilation=3, padding=2)
 F.max_pool2d(k, 3, 2, 1, return_indices=True)    F.max_pool2d(k.half(), 2)
 F.avg_pool2d(k, 3, 2, 1, ceil_mode=True, count_include_pad=False)    F.adaptive_avg_pool2d(k, (3, 4))
 F.interpolate(d, (4, 9), mode="bilinear")    F.interpolate(d, scale_factor=2)    F.unfold(k, 2, 2, 1, 2)
+F.conv3d(k[:, None], d[:, None, :2, :2, :3], v[:2], padding=1)    F.fold(k.view(2, 8, 20), (5, 6), 2)
+F.grid_sample(k, d[..., :2])    F.grid_sample(k, d[..., :2], "bicubic", "reflection", True)
 """)
 EDGES = table("""
 F.conv2d(k[0], d)    F.conv2d(k[:0], d)    F.conv2d(k.mT, d.mT, padding="valid")    F.conv2d(k, val, padding="same")
@@ -48,6 +50,21 @@ F.interpolate(d)    F.interpolate(d, 2, 2)    F.interpolate(d, (2,))    F.interp
 F.interpolate(d, 2, mode="linear")    F.interpolate(d, 2, align_corners=True)    F.interpolate(d, 2, antialias=True)
 F.interpolate(k.detach(), None, (1.1, 2))    F.interpolate(k.detach(), None, (1.1, 2), "bilinear")
 F.batch_norm(d, None, None, w[0, :4], w[1, :4], True) ** 2    F.group_norm(d, 4, w[0, :4], w[1, :4]) ** 2
+F.max_pool3d(k, 3, 2, 1, return_indices=True)    F.avg_pool3d(k, 2, 2, 1, True, False)    F.max_pool3d(c, 2)
+F.adaptive_max_pool3d(k, (3, 2, 5), True), F.adaptive_avg_pool3d(k, (3, 2, 5))    F.conv3d(k, d)
+F.conv_transpose3d(d, val.view(2, 2, 2, 5, 4), v[:2].exp(), 2, (0, 1, 1), 1)    F.fold(k[0].view(8, 20), (5, 6), 2)
+F.fold(k.view(2, 8, 20), (5, 5), 2)    F.fold(k.view(2, 10, 16), (5, 5), 2)    F.fold(k, (5, 5), 1)
+F.fold(c[:0], (1, 5), 1)
+F.max_unpool2d(*F.max_pool2d(k, 2, return_indices=True), 2, output_size=k.shape)
+F.max_unpool1d(*F.max_pool1d(c, 3, 1, 1, return_indices=True), 3, 1, 1)    F.max_unpool2d(c, idx, 2)
+F.max_unpool3d(*F.max_pool3d(val, 2, (2, 3, 2), return_indices=True), 2, (2, 3, 2))
+F.max_unpool2d(a[None], idx[None], 2, output_size=(9, 10))    F.max_unpool2d(a[None], idx[None] + 60, 2)
+F.grid_sample(k, d[..., :3])    F.grid_sample(k, d[:1, ..., :2])    F.grid_sample(k, d[..., :2], "linear")
+F.grid_sample(k, d[..., :2].double())    F.grid_sample(k[:0], d[:0, ..., :2])    F.grid_sample(k, d[:, :0, :, :2])
+F.grid_sample(k[:, None], d[:, None, ..., :3], "bicubic")    F.grid_sample(k.detach() + inf, d.detach()[..., :2] + 9)
+F.grid_sample(k, T.stack([ties, ties.flip(1)], -1).expand(2, 3, 5, 2) / 2, "bilinear", "border", True)
+F.affine_grid(c[:, :2, :3], (2, 1, 3, 4)), F.affine_grid(c[..., :4], (2, 1, 3, 1, 2), True)
+F.affine_grid(c, (2, 1, 3, 4))
 F.pixel_shuffle(d, 2)    F.pixel_shuffle(d, 3)    F.pixel_unshuffle(k[:, :, :4], 2)    F.pixel_unshuffle(k, 2)
 """)
 
@@ -85,6 +102,13 @@ def random_call(kind, rng):
         if kind == "conv":
             return f"F.conv{rank}d({x}, T.cat([{filters}, -2 * {filters}], 1)[:, :{4 // groups}], {settings})"
         return f"F.conv_transpose{rank}d({x}, {filters}, {settings}, output_padding={each(0, 1)})"
+    if kind == "fold":
+        settings = ", ".join(str((rng.randint(*span), rng.randint(*span))) for span in ((1, 6), (1, 2), (0, 3), (1, 4)))
+        return f"y = F.unfold(k, {settings}); F.fold(y * y.detach().flip(1), (5, 8), {settings})"
+    if kind == "grid":
+        mode, padding = rng.choice(["bilinear", "nearest", "bicubic"]), rng.choice(["zeros", "border", "reflection"])
+        image, grid = ("k", "d[..., :2]") if rank == 2 else ("k.view(2, 2, 2, 5, 8)", "d[:, None, ..., :3]")
+        return f"F.grid_sample({image}{cut(each(1, 6))}, {grid} * 1.5, {mode!r}, {padding!r}, {rng.random() < 0.5})"
     window, flags = f"{each(2, 4)}, {each(1, 4)}, {each(0, 1)}", [rng.random() < 0.5 for _ in range(2)]
     if kind == "max":
         return f"F.max_pool{rank}d({x}.round() + ({x} - {x}.detach()), {window}, {each(1, 2)}, {flags[0]}, True)"
@@ -97,7 +121,9 @@ def random_call(kind, rng):
     return f"F.interpolate({x}, {size}, mode={mode!r}, align_corners={None if 'nearest' in mode else flags[1]})"
 
 
-@pytest.mark.parametrize("kind", ["conv", "conv_transpose", "max", "average", "adaptive", "interpolate"])
+@pytest.mark.parametrize(
+    "kind", ["conv", "conv_transpose", "max", "average", "adaptive", "interpolate", "fold", "grid"]
+)
 def test_random_settings(torch, kind):
     rng = random.Random(kind)
     assert sum(check(torch, random_call(kind, rng)) for _ in range(150)) > 60

@@ -14,6 +14,7 @@ from lazygrad import nn
 ON_BOTH = """
 Conv2d(2, 4, 3, stride=2, padding=1, padding_mode="reflect") @ x(2, 2, 5, 6)
 BatchNorm2d(3) @ x(4, 3, 2, 5)
+LSTM(3, 4) @ x(3, 2, 3), (x(1, 2, 4), x(1, 2, 4))
 MultiheadAttention(8, 2, batch_first=True) @ *[x(2, 3, 8)] * 3, T.tensor([[0, 0, 1], [0, 1, 0]]) > 0
 """.strip().splitlines()
 OTHERS = """
@@ -27,6 +28,33 @@ BatchNorm2d(3, track_running_stats=False, bias=False) @ x(2, 3, 2, 2)
 GroupNorm(2, 6) @ x(2, 6, 5)
 GroupNorm(3, 3) @ x(2, 3, 5)
 InstanceNorm2d(3, affine=True) @ x(3, 4, 2)
+InstanceNorm1d(3) @ x(2, 3, 4)
+InstanceNorm3d(3, affine=True) @ x(3, 4, 2, 2)
+BatchNorm3d(3) @ x(2, 3, 2, 3, 2)
+Conv3d(2, 4, (2, 3, 1), padding=1, padding_mode="replicate") @ x(2, 2, 3, 4, 3)
+ConvTranspose3d(2, 3, 3, 2, 1) @ x(1, 2, 2, 3, 3), (4, 6, 5)
+MaxPool3d(2, return_indices=False) @ x(2, 4, 5, 4)
+AvgPool3d(2, 1, 1, count_include_pad=False) @ x(2, 3, 4, 5)
+AdaptiveAvgPool3d((1, None, 2)) @ x(2, 3, 4, 5)
+AdaptiveMaxPool3d(2) @ x(2, 3, 4, 5)
+MaxUnpool2d(2) @ *T.nn.functional.max_pool2d(x(1, 2, 5, 4), 2, return_indices=True), (5, 4)
+Fold((4, 5), 2, padding=1, stride=2) @ x(2, 8, 9)
+Dropout3d(1.0) @ x(3, 2, 2, 2)
+RNN(3, 4, 2, "relu", bidirectional=True) @ x(4, 2, 3)
+RNN(3, 4, bias=False, batch_first=True) @ x(2, 5, 3), x(1, 2, 4)
+GRU(3, 4, 2, batch_first=True, bidirectional=True) @ x(2, 3, 3), x(4, 2, 4)
+GRU(3, 4, 2, dropout=1.0, batch_first=True) @ x(5, 3), x(2, 4)
+LSTM(3, 5, 2, bidirectional=True, proj_size=2) @ x(3, 2, 3), (x(4, 2, 2), x(4, 2, 5))
+LSTM(3, 4, 2, bias=False) @ x(1, 3)
+LSTM(3, 4) @ x(2, 0, 3)
+LSTM(3, 4, 2, bidirectional=True) @ pack(x(5, 3, 3), [2, 4, 1], False, False), (x(4, 3, 4), x(4, 3, 4))
+GRU(3, 4) @ pack(x(2, 3, 3), [3, 2], True)
+RNNCell(3, 4, nonlinearity="relu") @ x(2, 3), x(2, 4)
+GRUCell(3, 4, bias=False) @ x(3)
+LSTMCell(3, 4) @ x(2, 3), (x(2, 4), x(2, 4))
+CELU(0.5) @ x(9)
+SELU(True) @ x(9) * 2
+Softsign() @ x(9)
 RMSNorm((2, 5)) @ x(3, 2, 5)
 MaxPool1d(3, 2, 1, 2, True, True) @ x(2, 9)
 MaxPool2d(2) @ x(2, 5, 4)
@@ -73,6 +101,12 @@ Transformer(8, 2, 2, 1, 12, 0.0) @ x(4, 2, 8), x(3, 2, 8), None, Transformer.gen
 PLAIN = ["ReLU6", "ELU", "SiLU", "Mish", "Hardtanh", "Hardsigmoid", "Hardswish", "Sigmoid", "LogSigmoid", "Tanh", "GLU"]
 
 
+def tensors_in(result):
+    if isinstance(result, tuple):
+        return [tensor for part in result for tensor in tensors_in(part)]
+    return [] if result is None else [result]
+
+
 def outcome(library, case, state):
     rng, leaves = np.random.default_rng(0), []
 
@@ -80,7 +114,7 @@ def outcome(library, case, state):
         leaves.append(library.tensor(rng.standard_normal(shape, np.float32), requires_grad=True))
         return leaves[-1]
 
-    scope = {**vars(library.nn), "T": library, "x": x}
+    scope = {**vars(library.nn), "T": library, "x": x, "pack": library.nn.utils.rnn.pack_padded_sequence}
     layer = eval(case.split("@")[0], scope)
     if state is None:
         state = {name: t.numpy() + rng.random(t.shape) / 4 for name, t in layer.state_dict().items()}
@@ -89,8 +123,8 @@ def outcome(library, case, state):
     found = []
     for training in (True, True, False):
         results = layer.train(training)(*eval(f"[{case.split('@')[1]}]", scope))
-        results = [y for y in (results if isinstance(results, tuple) else [results]) if y is not None]
-        sum((y * x(*y.shape).detach()).sum() for y in results).backward()
+        results = tensors_in(results)
+        sum((y * x(*y.shape).detach()).sum() for y in results if y.requires_grad).backward()
         found += results
     found += [*layer.state_dict().values(), *(t.grad for t in (*leaves, *layer.parameters()) if t.grad is not None)]
     return state, list(layer.state_dict()), [t.detach().numpy() for t in found]
@@ -132,6 +166,21 @@ def test_layer(torch, case):
         "MultiheadAttention(4, 2)(T.ones(3, 4), T.ones(3, 4), T.ones(2, 4))",
         "MultiheadAttention(4, 2)(*[T.ones(3, 4)] * 3, attn_mask=T.ones(2, 3))",
         "MultiheadAttention(4, 2)(*[T.ones(3, 4)] * 3, is_causal=True)",
+        "LSTM(3, 0)",
+        "LSTM(3, 4.0)",
+        "LSTM(3, 4, proj_size=4)",
+        "GRU(3, 4, 2, dropout=2)",
+        "RNN(3, 4, nonlinearity='gelu')",
+        "LSTM(3, 4)(T.ones(2, 2, 4))",
+        "LSTM(3, 4)(T.ones(0, 2, 3))",
+        "LSTM(3, 4)(T.ones(3))",
+        "LSTM(3, 4)(T.ones(2, 2, 3).long())",
+        "LSTM(3, 4)(T.ones(2, 2, 3), (T.ones(1, 2, 4), T.ones(1, 1, 4)))",
+        "GRU(3, 4, batch_first=True)(T.ones(2, 5, 3), T.ones(2, 1, 4))",
+        "GRU(3, 4)(T.ones(2, 3), T.ones(1, 1, 4))",
+        "GRUCell(3, 4)(T.ones(2, 3), T.ones(1, 4))",
+        "LSTMCell(3, 4)(T.ones(2, 2, 3))",
+        "BatchNorm3d(3)(T.ones(2, 3, 2, 2))",
         "ModuleDict({'a': 1})",
         "ModuleDict()['a']",
     ],
@@ -144,7 +193,7 @@ def test_errors(torch, source):
 
 
 @pytest.mark.parametrize(
-    "source", ["Conv2d(8, 64, 3, groups=2)", "ConvTranspose1d(64, 8, 5)", "Transformer(64, 2, 1, 1)"]
+    "source", ["Conv2d(8, 64, 3, groups=2)", "ConvTranspose1d(64, 8, 5)", "Transformer(64, 2, 1, 1)", "LSTM(16, 32)"]
 )
 def test_first_weights_have_pytorchs_spread(torch, source):
     lg.manual_seed(0), torch.manual_seed(0)
