@@ -32,7 +32,8 @@ def new_tokens(texts, prompt):
 def generator(model, prompt, **options):
     """A function from a count to that many new tokens for each row, through our `generate`."""
     ids, options = lg.tensor(prompt), {"temperature": 0, **options}
-    return lambda count: new_tokens(model.eval().generate(ids, max_new_tokens=count, **options), prompt)
+    model.eval()
+    return lambda count: new_tokens(model.generate(ids, max_new_tokens=count, **options), prompt)
 
 
 def transformers_generator(model, prompt):
