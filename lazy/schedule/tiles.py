@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -28,10 +29,13 @@ FEW_ROWS, LARGE_MATRIX = 32, 1 << 19
 
 # The cost model, whose unit is a multiply-add.
 OVERHEAD_TERMS, TENSOR_CORE_OVERHEAD_TERMS = 32, 128  # a workgroup's start and end take as long as so many terms
-LONE_TILE, LONE_OVERHEAD_TERMS = 128 * 128, 112  # so many sums leave no registers for a second workgroup to hide those
 BUSY_THREADS = 256  # that a unit needs to hide its waits
 IDLE_TAIL, SHADER_IDLE_TAIL, WARPGROUP_IDLE_TAIL = 0.6, 0.3, 0.25  # waves at the end, in which the device is part idle
 PARTIAL_RESULT_COST, LAUNCH_COST = 60, 600_000
+# A shader compiler gives large tiles so many registers that few workgroups share a unit, and they run in waves.
+LARGE_TILE, RESIDENT_THREADS = 128 * 64, 384
+EMPTY_PLACE_COST, WAVE_SLACK = 0.25, 0.1
+LONE_TILE, LONE_OVERHEAD_TERMS = 128 * 128, 112  # no other workgroup hides the start and end of one so large
 
 
 class Problem(NamedTuple):
@@ -89,12 +93,21 @@ def is_worth_tiling(sizes: Shape) -> bool:
     return k >= FEWEST_TERMS and is_wide_enough
 
 
+def _empty_places(tile: Tile, groups: int, limits: Limits) -> float:
+    """For each unit, in the last wave. The count of units is a guess, so a few workgroups more make no wave."""
+    each, resident = groups / limits.units, max(RESIDENT_THREADS // tile.threads, 1)
+    at_once = resident if each > resident else 1  # the first wave is dealt out evenly
+    return max(math.ceil(each / at_once - WAVE_SLACK) * at_once - each, 0)
+
+
 def _waves(tile: Tile, groups: int, limits: Limits) -> float:
     """How many workgroups' time it takes the device to run `groups` of them."""
     if tile.matrix_threads == WARPGROUP:  # one workgroup can keep a unit busy, so they go in whole waves
         return ceil_div(groups, limits.units) + WARPGROUP_IDLE_TAIL
     to_be_busy = BUSY_THREADS / tile.threads  # workgroups on one unit
     tail: float = (SHADER_IDLE_TAIL if limits.is_shader else IDLE_TAIL) * to_be_busy**0.5
+    if limits.is_shader and not tile.on_tensor_cores and tile.m * tile.n >= LARGE_TILE:
+        tail += EMPTY_PLACE_COST * _empty_places(tile, groups, limits)
     return max(groups / limits.units + tail, to_be_busy)
 
 
