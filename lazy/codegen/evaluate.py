@@ -25,7 +25,7 @@ from lazygrad.codegen.ir import (
     type_of,
 )
 from lazygrad.codegen.precision import working_dtype
-from lazygrad.codegen.target import WORD
+from lazygrad.codegen.target import CHUNK, WORD
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import slice_starts
 from lazygrad.ops.dtypes import DType
@@ -93,6 +93,17 @@ class Evaluator:
                 return None
             node = node.srcs[0]
         return node, ix.flatten(index, node.shape)
+
+    def stored_chunk(self, node: Node, indices: list[Index], dtype: DType) -> tuple[Node, Expr] | None:
+        """The buffer of `dtype` that has these elements as one aligned chunk, if any does, and the chunk's number."""
+        locations = [self.locate(node, index) for index in indices]
+        if locations[0] is None:
+            return None
+        buffer, position = locations[0]
+        are_neighbours = locations == [(buffer, position + lane) for lane in range(CHUNK)]
+        if are_neighbours and position % CHUNK == ix.ZERO and buffer.dtype is dtype:
+            return buffer, position // CHUNK
+        return None
 
     def compute(self, node: Node, index: Index) -> Value:
         code, op, type = self.code, node.op, type_of(node.dtype)

@@ -173,6 +173,7 @@ class MatmulOperand(NamedTuple):
     axes: Axes  # the product's `m` or `n`
     along_k: bool  # whether its memory is contiguous along the sum
     in_vectors: bool = False  # whether each four neighbours in that direction are one aligned vector
+    narrow: DType | None = None  # the 16-bit dtype that it is widened from, if it is
 
 
 class MatmulSpec(NamedTuple):

@@ -70,7 +70,8 @@ def _matmul(group: Group, limits: Limits) -> MatmulSpec:
         along_k = runs_along_k(product, source, axes, group.inputs)
         if tile.on_tensor_cores:  # these copy whole chunks
             return MatmulOperand(source, axes, along_k)
-        return MatmulOperand(source, axes, along_k, is_in_vectors(product, source, axes, along_k, group.inputs))
+        in_vectors = is_in_vectors(product, source, axes, along_k, group.inputs)
+        return MatmulOperand(source, axes, along_k, in_vectors, narrow_dtype(source))
 
     a, b = operand(left, product.m), operand(right, product.n)
     if tile.on_tensor_cores:

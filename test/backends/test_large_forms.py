@@ -1,11 +1,12 @@
-"""The forms that maps and sorts take only at some sizes, against numpy."""
+"""The forms that maps, products and sorts take only at some sizes, against numpy."""
 
 import numpy as np
 import pytest
 
 import lazygrad as lg
 from lazygrad.backends.wgpu import open_variant
-from lazygrad.schedule import transposes
+from lazygrad.codegen.spec import Tile
+from lazygrad.schedule import tiles, transposes
 
 
 @pytest.mark.parametrize(
@@ -41,3 +42,22 @@ def test_a_thread_merges_several_elements(adapter, options):
     x = np.random.default_rng(0).integers(0, 500, (3, 4500)).astype(np.float32)
     indices = lg.tensor(x, device=open_variant(**options)).argsort(-1, descending=True)
     np.testing.assert_array_equal(indices.numpy(), (-x).argsort(-1, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "parts"), [("nt", lg.float16, 1), ("tn", lg.bfloat16, 2), ("sliced", lg.float16, 1)]
+)
+def test_a_tiled_product_fetches_16_bit_operands_in_words(adapter, monkeypatch, layout, dtype, parts):
+    """No tile is full. The slice is not aligned, and so is fetched element by element."""
+    lg.set_default_device("wgpu")
+    backend = lg.get_default_device()._backend
+    monkeypatch.setattr(backend, "choose_tiling", lambda _: tiles.Tiling(Tile(64, 64, 16, 8, 8), parts))
+    a, b = (np.random.default_rng(rows).integers(-1, 2, (rows, 56)).astype(np.float32) for rows in (72, 40))
+    stored = {
+        "nt": lambda x: lg.tensor(x, dtype=dtype),
+        "tn": lambda x: lg.tensor(x.T.copy(), dtype=dtype).T,
+        "sliced": lambda x: lg.tensor(np.pad(x, ((0, 0), (4, 4))), dtype=dtype)[:, 4:-4],
+    }[layout]
+    result = stored(a) @ stored(b).T
+    assert ("in0: array<vec4<u32>>" in lg.explain(result).kernels[0].source) == (layout != "sliced")
+    np.testing.assert_array_equal(result.float().numpy(), a @ b.T)

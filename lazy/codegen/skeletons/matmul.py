@@ -16,6 +16,8 @@ from lazygrad.codegen.index import Expr, Index, ceil_div
 from lazygrad.codegen.ir import Do, Value, literal, type_of
 from lazygrad.codegen.spec import MatmulOperand, MatmulSpec, Tile
 from lazygrad.codegen.stores import Element, Writer
+from lazygrad.codegen.target import CHUNK
+from lazygrad.graph.node import Node
 
 PATCH_ROWS, PATCH_COLUMNS = 4, 8  # how the threads of a subgroup are arranged, so that they read few distinct vectors
 
@@ -65,7 +67,8 @@ class _OperandTile:
         self.registers: list[Value] = []
 
         # Neighbouring threads take neighbouring runs of (i, k), in the direction in which the operand is contiguous.
-        width = 4 if operand.in_vectors else 1
+        self.in_chunks = extent * tile.depth % (CHUNK * tile.threads) == 0 and self._lies_in_chunks()
+        width = CHUNK if self.in_chunks else 4 if operand.in_vectors else 1
         runs_in_line = (tile.depth if operand.along_k else extent) // width
         self.runs: list[list[tuple[Expr, Expr]]] = []
         for step in range(extent * tile.depth // width // tile.threads):
@@ -76,11 +79,56 @@ class _OperandTile:
             else:
                 self.runs.append([(start + lane, line) for lane in range(width)])
 
+    def _chunk_place(self, i: Expr, k: Expr) -> tuple[Node, Expr] | None:
+        """The buffer of the chunk of eight 16-bit elements that starts there, if they are one, and its number."""
+        operand = self.operand
+        places = [(i, k + lane) if operand.along_k else (i + lane, k) for lane in range(CHUNK)]
+        indices = [self.output.operand_index(operand, *place) for place in places]
+        return None if operand.narrow is None else self.writer.stored_chunk(operand.node, indices, operand.narrow)
+
+    def _chunk_start(self, i: Expr, k: Expr) -> tuple[Expr, Expr]:
+        """That of the last chunk, for one that lies beyond the operand."""
+        code = self.code
+
+        def clamp(position: Expr, count: int) -> Expr:
+            """As one variable, so that it has the form that `_lies_in_chunks` checked."""
+            return code.variable(code.index(code.clamp(position, count)), count)
+
+        if self.operand.along_k:
+            return clamp(i, self.size), clamp(k // CHUNK, self.terms // CHUNK) * CHUNK
+        return clamp(i // CHUNK, self.size // CHUNK) * CHUNK, clamp(k, self.terms)
+
+    def _lies_in_chunks(self) -> bool:
+        length = self.terms if self.operand.along_k else self.size
+        if self.operand.narrow is None or self.output.zero.type != "f32" or length % CHUNK != 0:
+            return False
+        any_i, any_k = (self.code.variable(Value(name, "u32"), 1 << 31) for name in ("any_i", "any_k"))
+        return self._chunk_place(*self._chunk_start(any_i, any_k)) is not None
+
+    def _fetch_chunk(self, i: Expr, k: Expr) -> Value:
+        """Its words as they are, since widening them now would wait for the load."""
+        found = self._chunk_place(*self._chunk_start(i, k))
+        assert found is not None
+        buffer, number = found
+        return self.code.vector_op(
+            Do.LOAD_WORDS, self.code.index(number), type="u32", detail=self.writer.inputs[buffer]
+        )
+
+    def _elements(self, register: Value) -> list[Value]:
+        if not self.in_chunks:
+            return register.lanes if self.operand.in_vectors else [register]
+        halves = [(word, (self.operand.narrow, place)) for word in register.lanes for place in range(2)]
+        return [self.code.fresh(Do.UNPACK, word, type="f32", detail=which) for word, which in halves]
+
     def fetch(self, first_term: Expr) -> None:
         """From memory into registers."""
         code, operand = self.code, self.operand
         fetched = []
         for run in self.runs:
+            if self.in_chunks:
+                i, k = run[0]
+                fetched.append(self._fetch_chunk(self.first + i, first_term + k))
+                continue
             places = [(code.clamp(self.first + i, self.size), code.clamp(first_term + k, self.terms)) for i, k in run]
             indices = [self.output.operand_index(operand, i, k) for i, k in places]
             values = [self.writer.term(self.output.node, operand.node, index) for index in indices]
@@ -95,13 +143,14 @@ class _OperandTile:
         """From registers into shared memory."""
         code, operand, zero = self.code, self.operand, self.output.zero
         for run, register in zip(self.runs, self.registers, strict=True):
-            lanes = register.lanes if operand.in_vectors else [register]
+            lanes = self._elements(register)
             # Terms past the end are zeroed here and not in `fetch`, where it would wait for the loads.
             conditions = [code.below(first_term + k, self.terms) for _, k in run]
             values = [code.select(exists, lane, zero) for exists, lane in zip(conditions, lanes, strict=True)]
             places = [(first_line + k) * (4 * self.line) + i for i, k in run]
             if operand.in_vectors and not operand.along_k:
-                code.write(self.array, places, values)
+                for start in range(0, len(run), 4):
+                    code.write(self.array, places[start : start + 4], values[start : start + 4])
             else:
                 for place, value in zip(places, values, strict=True):
                     code.do(Do.STORE_LANE, code.index(place // 4), code.index(place % 4), value, detail=self.array)

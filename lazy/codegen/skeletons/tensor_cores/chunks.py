@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from lazygrad.codegen.axes import part_length
 from lazygrad.codegen.builder import Builder
-from lazygrad.codegen.evaluate import Evaluator
 from lazygrad.codegen.index import ZERO, Expr, Index, ceil_div
 from lazygrad.codegen.ir import TRUE, Do, Value
 from lazygrad.codegen.skeletons.attention.scores import Scores
@@ -68,18 +67,6 @@ def attention_source(scores: Scores, node: Node, first: Expr, are_keys: bool, wa
 def chunk_columns(code: Builder, chunk: Expr, size: int) -> list[Expr]:
     """The columns of a chunk of a line, or those of the last chunk if the line ends before it."""
     return [code.clamp(chunk, ceil_div(size, CHUNK)) * CHUNK + lane for lane in range(CHUNK)]
-
-
-def stored_chunk(reader: Evaluator, node: Node, indices: list[Index], dtype: DType) -> tuple[Node, Expr] | None:
-    """The buffer of `dtype` that has these elements as one aligned chunk, if any does, and the chunk's number."""
-    locations = [reader.locate(node, index) for index in indices]
-    if locations[0] is None:
-        return None
-    buffer, position = locations[0]
-    are_neighbours = locations == [(buffer, position + lane) for lane in range(CHUNK)]
-    if are_neighbours and position % CHUNK == ZERO and buffer.dtype is dtype:
-        return buffer, position // CHUNK
-    return None
 
 
 def packed(code: Builder, values: list[Value], dtype: DType) -> Value:

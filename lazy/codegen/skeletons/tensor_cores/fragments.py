@@ -11,7 +11,7 @@ from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.evaluate import Evaluator
 from lazygrad.codegen.index import Expr, ceil_div
 from lazygrad.codegen.ir import FLOAT_ZERO, Array, Do, Value, literal
-from lazygrad.codegen.skeletons.tensor_cores.chunks import Line, Source, chunk_columns, packed, stored_chunk
+from lazygrad.codegen.skeletons.tensor_cores.chunks import Line, Source, chunk_columns, packed
 from lazygrad.codegen.target import CHUNK, SUBGROUP
 from lazygrad.graph.node import Node
 from lazygrad.ops.dtypes import DType
@@ -56,7 +56,7 @@ class SharedTile:
         code = self.code
         columns = chunk_columns(code, chunk, size)
         wanted = code.all(line.exists, code.below(chunk, ceil_div(size, CHUNK)))
-        if found := stored_chunk(reader, node, [line.at(column) for column in columns], self.dtype):
+        if found := reader.stored_chunk(node, [line.at(column) for column in columns], self.dtype):
             buffer, position = found
             count = literal(CHUNK)
             if size % CHUNK:

@@ -13,7 +13,7 @@ from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.evaluate import Evaluator
 from lazygrad.codegen.index import Expr, ceil_div
 from lazygrad.codegen.ir import SUBGROUP_NUMBER, Array, Do, FragmentLayout, Type, Value, literal
-from lazygrad.codegen.skeletons.tensor_cores.chunks import Source, chunk_columns, packed, stored_chunk
+from lazygrad.codegen.skeletons.tensor_cores.chunks import Source, chunk_columns, packed
 from lazygrad.codegen.target import CHUNK, MatrixUnit
 from lazygrad.ops.dtypes import float16
 from lazygrad.ops.primitives import Op
@@ -66,7 +66,7 @@ class OperandTile(_Tile):
         code, fetched = self.code, []
         for line, chunk in self._own_chunks():
             at, columns = source.line(line).at, chunk_columns(code, source.first + chunk, source.size)
-            if found := stored_chunk(reader, source.node, [at(column) for column in columns], float16):
+            if found := reader.stored_chunk(source.node, [at(column) for column in columns], float16):
                 buffer, position = found
                 words = code.vector_op(Do.LOAD_WORDS, code.index(position), type="u32", detail=reader.inputs[buffer])
             else:  # it is computed, scattered or unaligned
