@@ -1,7 +1,14 @@
-"""Memory, source printing and launching for each kind of device. Unstable: it may change in any release."""
+"""Memory, source printing and launching for each kind of device.
+
+PyTorch has its switches under this name, so those are here too. All the rest may change in any release.
+"""
+
+import importlib
+from types import ModuleType
 
 
-def __getattr__(name: str) -> object:
-    advice = ": PyTorch's switches do not apply, so drop that line; get_default_device() is the best device"
-    ported = name in ("cuda", "cudnn", "mps")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{advice if ported else ''}")
+def __getattr__(name: str) -> ModuleType:
+    if name in ("cuda", "cudnn", "mps"):
+        return importlib.import_module(f"{__name__}.{name}")
+    advice = "PyTorch's other switches are for PyTorch itself, which can run on lazygrad.torch_device()"
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {advice}")

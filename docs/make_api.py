@@ -13,9 +13,11 @@ import lazygrad as lg
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = (
-    "", ".accelerator", ".amp", ".autograd", ".cuda", ".linalg", ".nn", ".nn.functional", ".nn.init", ".nn.utils",
-    ".nn.utils.rnn", ".optim", ".optim.lr_scheduler", ".utils.data", ".utils.checkpoint", ".nn.distributed", ".nn.lora",
-    ".nn.models",
+    "", ".accelerator", ".amp", ".autograd", ".backends.cuda", ".backends.cudnn", ".backends.mps", ".cuda", ".cuda.amp",
+    ".distributed", ".distributions", ".jit", ".linalg", ".nn", ".nn.einops", ".nn.functional", ".nn.init",
+    ".nn.parallel", ".nn.utils", ".nn.utils.parametrizations", ".nn.utils.parametrize", ".nn.utils.rnn", ".optim",
+    ".optim.lr_scheduler", ".utils.data", ".utils.data.distributed", ".utils.checkpoint", ".nn.distributed",
+    ".nn.lora", ".nn.models",
 )  # fmt: skip
 INTRODUCTION = """# API reference
 
@@ -25,8 +27,7 @@ Every public name, with its arguments. Names shared with PyTorch act as they do 
 
 
 def module_named(suffix: str) -> ModuleType:
-    module: ModuleType = getattr(lg, suffix[1:], None) or importlib.import_module(f"lazygrad{suffix}")
-    return module
+    return importlib.import_module(f"lazygrad{suffix}")
 
 
 def docstring(value: Any) -> str:

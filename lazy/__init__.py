@@ -9,12 +9,13 @@ import math as _math
 import sys as _sys
 import typing as _typing
 
-from lazygrad import _absent, _moved
+from lazygrad import _absent, _importing, _moved
 from lazygrad import accelerator as accelerator
 from lazygrad import amp as amp
 from lazygrad import autograd as autograd
 from lazygrad import cuda as cuda
 from lazygrad import linalg as linalg
+from lazygrad.functions import scripting as _scripting
 from lazygrad.functions.arithmetic import *
 from lazygrad.functions.creation import *
 from lazygrad.functions.diagonals import *
@@ -66,6 +67,9 @@ from lazygrad.tensor.ranges import iinfo as iinfo
 from lazygrad.tensor.size import Size as Size
 
 if _typing.TYPE_CHECKING:
+    from lazygrad import backends as backends
+    from lazygrad import distributed as distributed
+    from lazygrad import distributions as distributions
     from lazygrad import nn as nn
     from lazygrad import optim as optim
     from lazygrad import utils as utils
@@ -98,9 +102,12 @@ absolute, fix, ger, negative, row_stack = abs, trunc, outer, neg, vstack
 arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh = acos, acosh, asin, asinh, atan, atan2, atanh
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
-_sys.meta_path.append(_moved.Finder())
+_absent.explain_absent_members(Tensor)
+_sys.meta_path += [_moved.Finder(), _absent.Finder()]
+_sys.modules["lazygrad.jit"] = _scripting  # for `from lazygrad.jit import script`. The attribute is the function
+_importing.import_after("einops._backends", "lazygrad._einops")
 
-_SUBMODULES = ("nn", "optim", "utils")
+_SUBMODULES = ("backends", "distributed", "distributions", "nn", "optim", "utils")
 # Importing a layer names it here. The function `tensor` then takes the place of the layer of that name.
 _LAYERS = {"backends", "capture", "codegen", "functions", "gradients", "graph", "ops", "runtime", "schedule", "tools"}
 _LATE = {

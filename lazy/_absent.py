@@ -1,23 +1,94 @@
-"""What to use in place of the names that PyTorch has and lazygrad lacks."""
+"""What to say about the names that PyTorch has and lazygrad lacks, whether they are read or imported."""
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
+from importlib.abc import MetaPathFinder
+from typing import Any
+
 from lazygrad.tensor.promotion import NO_COMPLEX
 
+_DEVICE = "To use what only PyTorch has, run PyTorch itself on lazygrad.torch_device()"
 _INSTEAD = {
     **dict.fromkeys(("cdouble", "cfloat", "complex", "complex32", "complex64", "complex128"), NO_COMPLEX),
     **dict.fromkeys(("fft", "polar", "view_as_complex", "view_as_real"), NO_COMPLEX),
     **dict.fromkeys(("int16", "short", "uint16"), "there are no 16-bit integers: use int32"),
-    **dict.fromkeys(("backends", "mps"), "get_default_device() is the best device, and has no switches"),
-    "distributions": "draw with rand, randn, bernoulli or multinomial, and write the log-probability out",
-    "distributed": "for data parallelism use lazygrad.nn.distributed, which runs on MPI",
-    **dict.fromkeys(("cholesky", "det", "inverse", "qr", "svd"), "use numpy.linalg on the host"),
+    "mps": "get_default_device() is the best device",
+    **dict.fromkeys(
+        ("cholesky", "det", "eig", "eigh", "inv", "inverse", "lstsq", "pinv", "qr", "solve", "svd"),
+        "there are no matrix factorizations: use numpy.linalg on the host",
+    ),
     **dict.fromkeys(("max_memory_allocated", "memory_allocated"), "use bytes_peak or bytes_live of lazygrad.stats()"),
-    "amp": "use lazygrad.autocast and lazygrad.GradScaler",  # asked of `cuda`
-    "Variable": "a tensor records gradients itself: use requires_grad_()",
+    **dict.fromkeys(("DataParallel", "SyncBatchNorm"), "for data parallelism use nn.parallel.DistributedDataParallel"),
+    "multiprocessing": "start the ranks with mpiexec",
+    "EmbeddingBag": "use Embedding, then sum or mean",
     "set_default_dtype": "the default is always float32: pass dtype=, or use Module.to",
 }
+_TENSOR_MEMBERS = """
+    H addbmm addmv addr adjoint aminmax angle apply_ as_strided cauchy_ cdouble cfloat cholesky coalesce conj corrcoef
+    cov cross data_ptr deg2rad det diagflat digamma dist erfc fliplr flipud float_power fmax fmin gcd geometric_
+    get_device heaviside histogram hsplit hypot i0 imag index_reduce index_reduce_ inner inverse is_meta is_mps
+    is_pinned is_quantized is_signed is_sparse kron kthvalue layout lcm ldexp lgamma log_normal_ logaddexp2 logdet mH
+    matrix_exp matrix_power mode msort nanmedian nanquantile new_empty_strided pinverse put_ qr rad2deg real
+    record_stream register_post_accumulate_grad_hook renorm renorm_ resize_ resize_as_ rot90 select_scatter set_ sgn
+    share_memory_ short sinc slice_scatter slogdet split_with_sizes stft storage storage_offset svd to_dense to_sparse
+    unique_consecutive untyped_storage vdot vsplit xlogy
+"""
+
+
+def advice(name: str) -> str:
+    """The end of a message that says that `name` is missing."""
+    if name.startswith("__"):
+        return ""
+    return f": {_INSTEAD[name]}. {_DEVICE}" if name in _INSTEAD else f". {_DEVICE}"
 
 
 def missing(name: str, module: str = "lazygrad") -> str:
-    return f"module {module!r} has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
+    return f"module {module!r} has no attribute {name!r}{advice(name)}"
+
+
+def lookup(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a public module.
+
+    `from module import name` drops an AttributeError's message. But in a package it goes on to look for a submodule,
+    which brings it to `Finder`. So this makes the module a package.
+    """
+    vars(sys.modules[module]).setdefault("__path__", [])
+
+    def refuse(name: str) -> Any:
+        raise AttributeError(missing(name, module))
+
+    return refuse
+
+
+class AbsentMember:
+    """One of the better known members of PyTorch's tensors. A `__getattr__` would slow every other attribute."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> AbsentMember:
+        if instance is None:  # whatever `dir` lists for a class can be read from it
+            return self
+        raise AttributeError(f"'Tensor' object has no attribute {self.name!r}{advice(self.name)}")
+
+
+def explain_absent_members(cls: type) -> None:
+    absent = {name: AbsentMember(name) for name in _TENSOR_MEMBERS.split() if not hasattr(cls, name)}
+
+    def present(self: object) -> list[str]:
+        return [name for name in object.__dir__(self) if name not in absent or hasattr(self, name)]
+
+    for name, member in (absent | {"__dir__": present}).items():
+        setattr(cls, name, member)
+
+
+class Finder(MetaPathFinder):
+    """Python asks it last, so only for what does not exist."""
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
+        module, _, name = fullname.rpartition(".")
+        if module.partition(".")[0] == "lazygrad" and not name.startswith("_"):
+            # With the module's name attached, `from ... import` would drop this error too.
+            raise ModuleNotFoundError(f"cannot import {name!r} from {module!r}{advice(name)}")

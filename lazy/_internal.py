@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from lazygrad._absent import advice, lookup, missing
 from lazygrad.functions.attention import scaled_dot_product_attention
 from lazygrad.functions.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
 from lazygrad.functions.gathering import embedding, gathered, one_hot
 from lazygrad.functions.padding import pad
 from lazygrad.functions.products import contract, linear
 from lazygrad.functions.shaping import overlap_added, sliced, windows
+from lazygrad.gradients.backward import after_backward_through
 from lazygrad.graph.lock import lock, locked
 from lazygrad.ops.dtypes import DType, float32
 from lazygrad.runtime import cell
@@ -20,9 +22,10 @@ from lazygrad.runtime.changes import ReportingDict, note_change
 from lazygrad.runtime.compute import no_collection
 from lazygrad.runtime.devices import Device, resolve
 from lazygrad.runtime.transaction import Transaction
-from lazygrad.tensor.arguments import need_tensors
+from lazygrad.tensor.arguments import need_float, need_tensors
 from lazygrad.tensor.core import Tensor, wrap, writable
 from lazygrad.tensor.evaluation import realize_step, realize_with_step
+from lazygrad.tensor.hints import hinted, hinting, kind_of
 from lazygrad.tensor.nested import map_leaves
 from lazygrad.tensor.promotion import Fixed, autocasted, precise, wide
 from lazygrad.tensor.ranges import need_countable, need_possible
@@ -32,9 +35,10 @@ if TYPE_CHECKING:
     from lazygrad.capture.bundle import Bundle
 
 __all__ = [
-    "Fixed", "ReportingDict", "all_or_nothing", "autocasted", "class_indices", "class_loss", "contract", "device_info",
-    "dropout", "embedding", "fresh_scalars", "gathered", "gelu", "guard", "is_recording", "linear", "lock", "locked",
-    "map_leaves", "need_countable", "need_possible", "need_tensors", "no_collection", "normalize", "note_call",
+    "Fixed", "ReportingDict", "advice", "after_backward_through", "all_or_nothing", "autocasted", "class_indices",
+    "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gathered", "gelu", "guard",
+    "hinted", "hinting", "is_recording", "kind_of", "linear", "lock", "locked", "lookup", "map_leaves", "missing",
+    "need_countable", "need_float", "need_possible", "need_tensors", "no_collection", "normalize", "note_call",
     "note_change", "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "pick_class",
     "precise", "read_only", "realize_step", "realize_with_step", "release_memory", "resolve",
     "scaled_dot_product_attention", "silu", "sliced", "storage_key", "watch", "web_bundle", "wide", "windows",

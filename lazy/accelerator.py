@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lazygrad._absent import lookup
 from lazygrad.runtime.devices import Device, get_default_device, synchronize
 
 __all__ = ["current_accelerator", "is_available", "synchronize"]
@@ -16,6 +17,9 @@ def current_accelerator(check_available: bool = False) -> Device | None:
 def is_available() -> bool:
     """Whether the default device is other than numpy."""
     return current_accelerator() is not None
+
+
+__getattr__ = lookup(__name__)
 
 
 def __dir__() -> list[str]:

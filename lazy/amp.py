@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from lazygrad._absent import missing
+from lazygrad._absent import lookup
 from lazygrad.tensor.autocast import autocast, get_autocast_dtype, is_autocast_enabled
 
 if TYPE_CHECKING:
@@ -11,11 +11,13 @@ if TYPE_CHECKING:
 
 __all__ = ["GradScaler", "autocast", "get_autocast_dtype", "is_autocast_enabled"]
 
+_refuse = lookup(__name__)
+
 
 def __getattr__(name: str) -> object:
     if name == "GradScaler":  # it needs `nn`, which loads on first use
         return importlib.import_module("lazygrad.nn.optim.grad_scaler").GradScaler
-    raise AttributeError(missing(name, __name__))
+    return _refuse(name)
 
 
 def __dir__() -> list[str]:

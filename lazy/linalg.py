@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+from lazygrad._absent import lookup
 from lazygrad.ops.dtypes import DType
 from lazygrad.tensor.arguments import Dims, axes_of, need_tensor
 from lazygrad.tensor.core import Tensor
 
 __all__ = ["norm", "vector_norm"]
-
-_ON_THE_HOST = "there are no matrix factorizations: use numpy.linalg on the host"
 
 
 def vector_norm(
@@ -34,8 +33,7 @@ def norm(
     return input.norm(ord, dim, keepdim, dtype=dtype)
 
 
-def __getattr__(name: str) -> object:
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {_ON_THE_HOST}")
+__getattr__ = lookup(__name__)
 
 
 def __dir__() -> list[str]:

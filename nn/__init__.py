@@ -6,6 +6,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from lazygrad import _internal
 from lazygrad.nn import functional, init, utils
 from lazygrad.nn.layers.activation import (
     CELU,
@@ -93,13 +94,15 @@ from lazygrad.nn.layers.transformer import (
     TransformerEncoderLayer,
 )
 from lazygrad.nn.module import Module
-from lazygrad.nn.parameter import Parameter
+from lazygrad.nn.parameter import Buffer, Parameter
 from lazygrad.nn.quantization import quantize
 
 if TYPE_CHECKING:
     from lazygrad.nn import distributed as distributed
+    from lazygrad.nn import einops as einops
     from lazygrad.nn import lora as lora
     from lazygrad.nn import models as models
+    from lazygrad.nn import parallel as parallel
 
 __all__ = [
     "CELU",
@@ -124,6 +127,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "Buffer",
     "Conv1d",
     "Conv2d",
     "Conv3d",
@@ -200,27 +204,22 @@ __all__ = [
     "Upsample",
     "ZeroPad2d",
     "distributed",
+    "einops",
     "functional",
     "init",
     "lora",
     "models",
+    "parallel",
     "quantize",
     "utils",
 ]
 
-_INSTEAD = {
-    **dict.fromkeys(("DataParallel", "SyncBatchNorm", "parallel"), "for data parallelism use lazygrad.nn.distributed"),
-    "EmbeddingBag": "use Embedding, then sum or mean",
-}
-
 
 def __getattr__(name: str) -> ModuleType:
     # These are built on the names above, so they load on first use.
-    if name in ("distributed", "lora", "models"):
+    if name in ("distributed", "einops", "lora", "models", "parallel"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(
-        f"module {__name__!r} has no attribute {name!r}" + (f": {_INSTEAD[name]}" if name in _INSTEAD else "")
-    )
+    raise AttributeError(_internal.missing(name, __name__))
 
 
 def __dir__() -> list[str]:

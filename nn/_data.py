@@ -12,7 +12,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 import lazygrad as lg
-from lazygrad import Tensor
+from lazygrad import Tensor, _internal
+from lazygrad.nn._process_group import get_rank, get_world_size
 
 Item = TypeVar("Item", covariant=True)
 
@@ -161,6 +162,39 @@ class SubsetRandomSampler(Sampler[int]):
         return len(self.indices)
 
 
+class DistributedSampler(Sampler[int]):
+    """This rank's share of the indices. All shares are equally long: a few indices repeat, or with `drop_last` go."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+    ) -> None:
+        self.num_replicas = get_world_size() if num_replicas is None else num_replicas
+        self.rank = get_rank() if rank is None else rank
+        if not 0 <= self.rank < self.num_replicas:
+            raise ValueError(f"DistributedSampler: there is no rank {self.rank} among {self.num_replicas}")
+        self.dataset, self.shuffle, self.seed, self.drop_last, self.epoch = dataset, shuffle, seed, drop_last, 0
+        self.num_samples = (len(dataset) + (0 if drop_last else self.num_replicas - 1)) // self.num_replicas
+        self.total_size = self.num_samples * self.num_replicas
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order, which depends only on `seed + epoch`."""
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[int]:
+        count, generator = len(self.dataset), lg.Generator().manual_seed(self.seed + self.epoch)
+        order = _shuffled(count, generator) if self.shuffle else range(count)
+        return itertools.islice(itertools.cycle(order), self.rank, self.total_size, self.num_replicas)
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+
 class BatchSampler(Sampler[list[Any]]):
     """What `sampler` yields, in lists of `batch_size`. `drop_last` leaves out a last list that is shorter."""
 
@@ -193,7 +227,7 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         return {key: default_collate([item[key] for item in batch]) for key in first}
     if not isinstance(first, Sequence):
-        raise TypeError(f"default_collate: cannot make a batch of {type(first).__name__} items: pass a collate_fn")
+        raise TypeError(f"default_collate: cannot make a batch of {_internal.kind_of(first)} items: pass a collate_fn")
     if len({len(item) for item in batch}) > 1:
         raise RuntimeError("default_collate: the items of a batch differ in length: pass a collate_fn")
     fields = [default_collate(column) for column in zip(*batch, strict=True)]
@@ -210,11 +244,16 @@ def _converted(item: Any) -> Any:
     return lg.tensor(item) if isinstance(item, np.ndarray | np.number | np.bool_) else item
 
 
+def get_worker_info() -> None:
+    """Always None, as in PyTorch's main process: a `DataLoader` starts no workers."""
+
+
 class DataLoader(Generic[Item]):
     """Iterates over a data set in batches, which `collate_fn` makes from lists of items.
 
     It works in this process: `num_workers`, `pin_memory`, `prefetch_factor` and `persistent_workers` are speed hints,
-    and are ignored. Arrays and numbers become tensors on the default device.
+    and are ignored, as are `timeout` and `worker_init_fn`, which concern only workers. Arrays and numbers become
+    tensors on the default device.
     """
 
     def __init__(
@@ -228,6 +267,8 @@ class DataLoader(Generic[Item]):
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
         *,
         generator: lg.Generator | None = None,
         prefetch_factor: int | None = None,

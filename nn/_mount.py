@@ -18,7 +18,7 @@ class Session:
 
     def __init__(self, model: Module, device: str | lg.device | None) -> None:
         if not isinstance(model, Module):
-            raise TypeError(f"mount: needs a Module, not {type(model).__name__}")
+            raise TypeError(f"mount: needs a Module, not {_internal.kind_of(model)}")
         self._device = _internal.resolve(device)
         self._info = _internal.device_info(self._device)
         mounted = copy.deepcopy(model).requires_grad_(False).eval()

@@ -124,20 +124,26 @@ class World:
         """Each of `values`, summed over the ranks."""
         totals = np.array(values, np.float64)
         if self.size > 1:
-            self._roll_call.require_everyone()
-            self._all.Allreduce(self._mpi.IN_PLACE, totals)
+            self._communicator().Allreduce(self._mpi.IN_PLACE, totals)
         return [float(total) for total in totals]
 
     def broadcast_weights(self, module: Module) -> None:
         """Give every rank the parameters and buffers of rank 0."""
-        if self.size == 1:
-            return
+        self._broadcast([*module.parameters(), *module.buffers()])
+
+    def _communicator(self) -> Any:
+        """MPI's, for one exchange. It raises if a rank has exited."""
         self._roll_call.require_everyone()
-        with lg.no_grad():
-            for tensor in [*module.parameters(), *module.buffers()]:
-                array = np.asarray(tensor.detach().numpy(), order="C")
-                self._all.Bcast(array.reshape(-1).view(np.uint8))
-                tensor.copy_(lg.tensor(array, dtype=tensor.dtype, device=tensor.device))
+        return self._all
+
+    def _broadcast(self, tensors: Sequence[Tensor], source: int = 0) -> None:
+        if self.size == 1 or not tensors:
+            return
+        communicator = self._communicator()
+        for tensor in tensors:
+            array = np.asarray(tensor.detach().numpy(), order="C")
+            communicator.Bcast(array.reshape(-1).view(np.uint8), source)
+            tensor.detach().copy_(lg.tensor(array, dtype=tensor.dtype, device=tensor.device))
 
     def average_gradients(self, parameters: Iterable[Tensor], bucket_bytes: int = BUCKET_BYTES) -> None:
         """Replace each gradient by its mean over the ranks, in messages of about `bucket_bytes`.

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 import lazygrad as lg
-from lazygrad import Tensor
+from lazygrad import Tensor, _internal
 
 __all__ = [
     "calculate_gain",
@@ -159,6 +159,9 @@ def orthogonal_(tensor: Tensor, gain: float = 1.0, generator: lg.Generator | Non
         return tensor.copy_(
             lg.tensor(q if rows >= columns else q.T, dtype=dtype, device=tensor.device).view(tensor.shape)
         )
+
+
+__getattr__ = _internal.lookup(__name__)
 
 
 def __dir__() -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 import lazygrad as lg
+from lazygrad import _internal
 from lazygrad.nn import _lora_files, init
 from lazygrad.nn._lora_files import Adapter
 from lazygrad.nn.layers.computed_weight import set_weight, stored_weight
@@ -87,7 +88,7 @@ def merge(model: _Model) -> _Model:
 def _adapters(action: str, model: Module) -> dict[str, LowRankWeight]:
     """By the name of their layer."""
     if not isinstance(model, Module):
-        raise TypeError(f"lora.{action}: expected a module, not {type(model).__name__}")
+        raise TypeError(f"lora.{action}: expected a module, not {_internal.kind_of(model)}")
     weights = {name: stored_weight(layer) for name, layer in model.named_modules() if isinstance(layer, Linear)}
     return {name: weight for name, weight in weights.items() if isinstance(weight, LowRankWeight)}
 

@@ -9,16 +9,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import lazygrad as lg
 from lazygrad import Tensor, _internal
 from lazygrad.nn._conversion import convert, device_and_dtype
 from lazygrad.nn._handles import HookHandle
-from lazygrad.nn.parameter import Parameter, clear_gradients
+from lazygrad.nn.parameter import Buffer, Parameter, clear_gradients
 
 _REGISTRIES = ("_parameters", "_modules", "_buffers")
 _ABSENT = object()
+_ONLY_IN_PYTORCH = (
+    "register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook",
+    "register_load_state_dict_post_hook", "register_load_state_dict_pre_hook", "register_state_dict_post_hook",
+    "register_state_dict_pre_hook", "set_submodule", "share_memory", "to_empty",
+)  # fmt: skip
 
 
 class IncompatibleKeys(NamedTuple):
@@ -38,7 +44,8 @@ class Module:
     _training: bool
     _forward_hooks: tuple[HookHandle, ...] = ()
     _uncast_buffers: tuple[str, ...] = ()  # `to` moves these, and leaves their dtype
-    _followed_by_jit = ("forward", "_training", "_forward_hooks", *_REGISTRIES)
+    _derived: Mapping[str, Callable[[Any], Tensor]] = MappingProxyType({})  # weights that are computed at each read
+    _followed_by_jit = ("forward", "_training", "_forward_hooks", "_derived", *_REGISTRIES)
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here and not in `__init__`, which a copy or an unpickled module skips.
@@ -83,6 +90,10 @@ class Module:
             if name in attributes.get(registry, ()):
                 member = attributes[registry][name]
                 return member._as_attribute() if registry == "_modules" and member is not None else member
+        if name in self._derived:
+            return self._derived[name](self)
+        if name in _ONLY_IN_PYTORCH:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{_internal.advice(name)}")
         return super().__getattribute__(name)  # raises, with the real cause if a property failed
 
     def _as_attribute(self) -> Any:
@@ -99,6 +110,10 @@ class Module:
             self._register("_parameters", name, _expect(value, Parameter, "parameter", name))
         elif isinstance(value, Module) or name in vars(self).get("_modules", ()):
             self._register("_modules", name, _expect(value, Module, "submodule", name))
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value, value.persistent)
+        elif name in self._derived:
+            raise self._derived_error(name)
         elif name in vars(self).get("_buffers", ()):
             self._register("_buffers", name, _expect(value, Tensor, "buffer", name))
         else:
@@ -126,9 +141,24 @@ class Module:
             raise AttributeError(f"cannot assign {name!r} before {type(self).__name__} has called Module.__init__()")
         if hasattr(type(self), name):  # it would hide the member
             raise KeyError(f"attribute {name!r} already exists in the class {type(self).__name__}")
+        if name in self._derived:
+            raise self._derived_error(name)
         for place in (members, *(members[other] for other in _REGISTRIES if other != registry)):
             place.pop(name, None)
         members[registry][name] = value
+
+    def _derive(self, name: str, function: Callable[[Any], Tensor]) -> None:
+        """Drop a parameter. Reading it gives `function(self)` from now on."""
+        delattr(self, name)
+        self._derived = {**self._derived, name: function}
+
+    def _underive(self, name: str, parameter: Tensor) -> None:
+        self._derived = {other: function for other, function in self._derived.items() if other != name}
+        self._register("_parameters", name, parameter)
+
+    def _derived_error(self, name: str) -> AttributeError:
+        advice = "remove its weight_norm or parametrization first"
+        return AttributeError(f"cannot assign {name!r} of {type(self).__name__}, since it is computed: {advice}")
 
     def _check_name(self, registry: str, name: str) -> None:
         if not isinstance(name, str):
@@ -321,7 +351,7 @@ class Module:
             problems.append(f"unexpected keys: {', '.join(map(str, keys.unexpected_keys))}")
         for name, tensor, value in shared:
             if not isinstance(value, Tensor):
-                problems.append(f"{name} is a {type(value).__name__}, not a tensor")
+                problems.append(f"{name} is a {_internal.kind_of(value)}, not a tensor")
             elif value.shape != tensor.shape:
                 problems.append(f"size mismatch for {name}: given {tuple(value.shape)}, needs {tuple(tensor.shape)}")
         if problems:
@@ -349,7 +379,7 @@ class Module:
 
     def cuda(self, device: int | None = None) -> Self:
         """Move to a "cuda" device."""
-        return self.to(lg.device("cuda", device))
+        return self.to(lg.device("cuda", lg.cuda.current_device() if device is None else device))
 
     def half(self) -> Self:
         """Cast the floating-point tensors to float16."""
@@ -388,5 +418,5 @@ def _join(path: str, name: str) -> str:
 
 def _expect(value: Any, kind: type, role: str, name: str) -> Any:
     if value is not None and not isinstance(value, kind):
-        raise TypeError(f"cannot assign a {type(value).__name__} as {role} {name!r}: use a {kind.__name__} or None")
+        raise TypeError(f"cannot assign a {_internal.kind_of(value)} as {role} {name!r}: use a {kind.__name__} or None")
     return value

@@ -1,4 +1,4 @@
-"""The tensors that a module trains."""
+"""The tensors that a module trains, and those that it only keeps."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Parameter(Tensor):
         if data is None:
             data = lg.empty(0)
         if not isinstance(data, Tensor):
-            raise TypeError(f"Parameter: expected a tensor, not {type(data).__name__}")
+            raise TypeError(f"Parameter: expected a tensor, not {_internal.kind_of(data)}")
         return _internal.writable(data).detach().as_subclass(cls).requires_grad_(requires_grad)
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
@@ -24,6 +24,19 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """A tensor that a `Module` lists in `buffers()` once it is an attribute. It shares `data`'s memory."""
+
+    def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Self:
+        if data is None:
+            data = lg.empty(0)
+        _internal.need_tensors("Buffer", data)
+        return _internal.writable(data).detach().as_subclass(cls).requires_grad_(data.requires_grad)
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        self.persistent = persistent
 
 
 @_internal.locked

@@ -10,14 +10,16 @@ nesting and the other values go in the file's metadata, as JSON under the key "l
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -59,7 +61,7 @@ class _Flattener:
         advice = (
             "save its state_dict()" if hasattr(value, "state_dict") else "use tensors, dicts, lists and JSON values"
         )
-        raise TypeError(f"save: cannot store the {type(value).__name__}{where}: {advice}")
+        raise TypeError(f"save: cannot store the {_internal.kind_of(value)}{where}: {advice}")
 
     def _store(self, tensor: Tensor, name: str) -> str:
         key = _internal.storage_key(tensor)
@@ -73,18 +75,28 @@ class _Flattener:
         return self._names[key]
 
 
-def _as_path(action: str, path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{action}: expected a file's path, not {type(path).__name__}")
-    return Path(path)
+def _need_binary_file(action: str, file: object, method: str) -> None:
+    if not hasattr(file, method):
+        raise TypeError(f"{action}: expected a file's path or an open file, not {type(file).__name__}")
+    if isinstance(file, io.TextIOBase):
+        raise TypeError(f"{action}: the file is open for text: open it with mode '{method[0]}b'")
 
 
-def save(state: Any, path: str | os.PathLike[str]) -> None:
+def save(state: Any, path: str | os.PathLike[str] | IO[bytes]) -> None:
     """Write nested dicts, lists and tuples of tensors and JSON values to one safetensors file.
 
-    Tied tensors are stored once. An existing file is replaced only when the new one is whole.
+    `path` may also be an open file. Tied tensors are stored once. A file at an existing path is replaced only when the
+    new one is whole.
     """
-    target = _as_path("save", path).resolve()
+    if not isinstance(path, str | os.PathLike):
+        _need_binary_file("save", path, "write")
+        with tempfile.TemporaryDirectory() as folder:
+            save(state, Path(folder, "state"))
+            with Path(folder, "state").open("rb") as whole:
+                shutil.copyfileobj(whole, path)
+        path.flush()
+        return
+    target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"save: the folder {target.parent} does not exist")
     if target.exists() and not target.is_file():
@@ -184,13 +196,25 @@ def _rebuild(tree: Any, tensors: Mapping[str, Tensor], unused: set[str]) -> Any:
 
 
 def load(
-    path: str | os.PathLike[str], map_location: str | lg.device | None = None, *, weights_only: bool = True
+    path: str | os.PathLike[str] | IO[bytes], map_location: str | lg.device | None = None, *, weights_only: bool = True
 ) -> Any:
     """Read what `save` wrote, or any safetensors file as a dict, onto `map_location` or the default device.
 
-    Tensors that were tied share memory again. `weights_only` changes nothing, since no file can run code.
+    `path` may also be an open file, which is read to its end. Tensors that were tied share memory again.
+    `weights_only` changes nothing, since no file can run code.
     """
-    with _as_path("load", path).open("rb") as raw:
+    if isinstance(path, str | os.PathLike):
+        return _load(Path(path), path, map_location)
+    _need_binary_file("load", path, "read")
+    with tempfile.TemporaryDirectory() as folder:  # safetensors gives the metadata only of a file that has a path
+        with Path(folder, "state").open("wb") as copy:
+            shutil.copyfileobj(path, copy)
+        return _load(Path(folder, "state"), getattr(path, "name", "the open file"), map_location)
+
+
+def _load(source: Path, path: object, map_location: str | lg.device | None) -> Any:
+    """Messages call the file `path`."""
+    with source.open("rb") as raw:
         head = raw.read(9)
     if head[8:] != b"{" and head.startswith((b"PK\x03\x04", b"\x80")):
         raise ValueError(
@@ -198,7 +222,7 @@ def load(
             "safetensors.torch.save_file(torch.load(path, weights_only=True), new_path)"
         )
     device = _internal.resolve(map_location)
-    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+    with _reading(path), safetensors.safe_open(source, "numpy") as file:
         description, names = (file.metadata() or {}).get("lazygrad"), file.keys()
         tree = None if description is None else _tree(description, path)
         tensors = {name: _read_tensor(file, name, path, device) for name in names}

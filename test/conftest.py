@@ -10,6 +10,9 @@ With `--no-skips`, as in CI, a missing wgpu adapter, browser, NVRTC, PyTorch or 
 import functools
 import gc
 import importlib.util
+import os
+import shutil
+import sys
 
 import pytest
 from support import skips
@@ -189,6 +192,16 @@ def torch():
     if not has_pytorch():
         pytest.skip("PyTorch is not installed: pip install torch==2.13.0")
     return importlib.import_module("torch")
+
+
+@pytest.fixture
+def mpiexec():
+    """The start of a command that runs two ranks."""
+    pytest.importorskip("mpi4py")
+    program = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
+    if program is None:
+        pytest.skip("no mpiexec: pip install mpich")
+    return [program, "-n", "2"]
 
 
 @pytest.fixture

@@ -28,13 +28,54 @@ def test_the_version_is_the_installed_one():
     assert lg.__version__ == importlib.metadata.version("lazygrad")
 
 
-def test_what_is_absent_from_a_submodule_names_an_alternative():
-    with pytest.raises(AttributeError, match="requires_grad_"):
-        _ = lg.autograd.Variable
-    with pytest.raises(AttributeError, match=r"lazygrad\.autocast"):
-        _ = lg.cuda.amp
-    with pytest.raises(AttributeError, match=r"numpy\.linalg"):
-        _ = lg.linalg.svd
+@pytest.mark.parametrize(
+    "suffix",
+    [each for each in MODULES if not each.startswith((".backends", ".jit", ".nn.dist", ".nn.lora", ".nn.mod"))],
+)
+def test_what_is_absent_points_to_the_device_when_read_and_when_imported(suffix):
+    module = importlib.import_module(f"lazygrad{suffix}")
+    with pytest.raises(AttributeError, match=r"'nothing'.*torch_device\(\)"):
+        _ = module.nothing
+    for statement in (f"from lazygrad{suffix} import nothing", f"import lazygrad{suffix}.nothing.more"):
+        with pytest.raises(ModuleNotFoundError, match=r"'nothing'.*torch_device\(\)"):
+            exec(statement)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("lg.linalg.svd", "numpy.linalg"),
+        ("import lazygrad.fft", "complex numbers"),
+        ("from lazygrad.nn import DataParallel", "DistributedDataParallel"),
+        ("lg.ones(1).lgamma()", "lgamma"),
+        ("lg.nn.ReLU().register_full_backward_hook", "backward_hook"),
+        ("lg.backends.mkldnn", "mkldnn"),
+    ],
+)
+def test_what_is_absent_names_an_alternative(source, words):
+    with pytest.raises((AttributeError, ImportError), match=f"{words}.*torch_device"):
+        exec(source)
+
+
+def test_a_member_that_is_absent_is_not_listed_and_can_be_set():
+    x = lg.ones(1)
+    assert not hasattr(x, "real") and "real" not in dir(x)
+    x.real = 2
+    assert x.real == 2 and "real" in dir(x)
+
+
+def test_pytorchs_hints_change_nothing():
+    from lazygrad.backends import cudnn
+    from lazygrad.jit import script
+
+    def double(x):
+        return x * 2
+
+    decorators = script, lg.jit.script, lg.jit.ignore, lg.jit.ignore(drop=True), lg.jit.unused, lg.jit.export
+    assert all(decorate(double) is double for decorate in decorators) and not lg.jit.is_scripting()
+    with cudnn.flags(enabled=False), lg.backends.cuda.sdp_kernel(enable_flash=False):
+        assert lg.jit(double)(lg.ones(())).item() == 2
+    assert lg.cuda.is_bf16_supported() and lg.utils.data.get_worker_info() is None
 
 
 def test_the_accelerator_is_the_default_device(device):

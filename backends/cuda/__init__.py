@@ -4,9 +4,25 @@ from __future__ import annotations
 
 from lazygrad.backends.cuda import driver, nvrtc
 from lazygrad.backends.cuda.device import CudaBackend
+from lazygrad.backends.cuda.switches import (
+    enable_cudnn_sdp,
+    enable_flash_sdp,
+    enable_math_sdp,
+    enable_mem_efficient_sdp,
+    matmul,
+    sdp_kernel,
+)
 from lazygrad.runtime.backend import Backend, DeviceInfo
 
-__all__ = ["list_devices", "open_device"]
+# PyTorch has its switches under this module's name. The rest is for the runtime.
+__all__ = [
+    "enable_cudnn_sdp",
+    "enable_flash_sdp",
+    "enable_math_sdp",
+    "enable_mem_efficient_sdp",
+    "matmul",
+    "sdp_kernel",
+]
 
 
 def _describe(card: driver.Card, index: int) -> DeviceInfo:
@@ -33,3 +49,7 @@ def open_device(index: int) -> Backend:
     if card.capability < driver.OLDEST_CAPABILITY:
         raise RuntimeError(f"{card.name} is too old for CUDA 13, which needs compute capability 7.5: use BACKEND=wgpu")
     return CudaBackend(card, _describe(card, index))
+
+
+def __dir__() -> list[str]:
+    return __all__

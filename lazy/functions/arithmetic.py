@@ -15,6 +15,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.runtime.devices import Device
 from lazygrad.tensor.arguments import need_float, need_tensor, need_tensors, same_dtype
 from lazygrad.tensor.core import Tensor, record, unchanged, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.promotion import (
     HALF,
     ONE,
@@ -330,6 +331,7 @@ def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
     return _plus_scaled("addcmul", mul, input, tensor1, tensor2, value)
 
 
+@hinting
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`."""
     return _plus_scaled("addcdiv", true_divide, input, tensor1, tensor2, value)

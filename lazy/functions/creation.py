@@ -18,6 +18,7 @@ from lazygrad.runtime.compute import upload
 from lazygrad.runtime.devices import resolve
 from lazygrad.tensor.arguments import DeviceLike, Sizes, count_of, dtype_of, need_tensor, shape_of
 from lazygrad.tensor.core import Tensor, wrap
+from lazygrad.tensor.hints import kind_of
 from lazygrad.tensor.promotion import ONE, ZERO, Operand, as_number, node_as, number_dtype
 from lazygrad.tensor.ranges import need_countable
 from lazygrad.tensor.views import positions
@@ -65,7 +66,7 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
 def from_numpy(ndarray: NDArray[Any]) -> Tensor:
     """A copy of an array, on the default device."""
     if not isinstance(ndarray, np.ndarray):
-        raise TypeError(f"from_numpy: expected an array, not {type(ndarray).__name__}")
+        raise TypeError(f"from_numpy: expected an array, not {kind_of(ndarray)}")
     return tensor(ndarray)
 
 

@@ -16,6 +16,7 @@ from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 from lazygrad.tensor.arguments import DeviceLike, need_tensor, shape_of, whole_number
 from lazygrad.tensor.core import Tensor, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.views import positions
 
 __all__ = ["diag", "diag_embed", "tril", "tril_indices", "triu", "triu_indices"]
@@ -51,6 +52,7 @@ def diag_embed(input: Tensor, offset: int = 0) -> Tensor:
     return _masked_by_diagonal("diag_embed", square, eq, offset)
 
 
+@hinting
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrix with a vector on a diagonal, or a copy of a diagonal of a matrix."""
     need_tensor("diag", input)

@@ -17,6 +17,7 @@ from lazygrad.functions.shaping import permuted
 from lazygrad.ops import dtypes
 from lazygrad.tensor.arguments import integer, listed_axes, same_device
 from lazygrad.tensor.core import Tensor
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.promotion import autocasted, cast
 from lazygrad.tensor.ranges import MAX_ELEMENTS
 
@@ -109,6 +110,7 @@ def _order(tensors: list[Tensor], terms: list[Labels], output: Labels) -> list[S
     return list(path[1:])  # the first entry is a tag
 
 
+@hinting
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Products and sums over the dimensions that `equation` names, as in "bij,bjk->bik"."""
     tensors = list(operands[0] if len(operands) == 1 and isinstance(operands[0], (list, tuple)) else operands)

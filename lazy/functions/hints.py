@@ -6,7 +6,10 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-__all__ = ["channels_last", "compile", "contiguous_format", "preserve_format", "set_float32_matmul_precision"]
+__all__ = [
+    "channels_last", "compile", "contiguous_format", "preserve_format", "set_float32_matmul_precision",
+    "use_deterministic_algorithms",
+]  # fmt: skip
 
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -31,3 +34,7 @@ def compile(model: Any = None, **options: Any) -> Any:
 
 def set_float32_matmul_precision(precision: str) -> None:
     """A speed hint, which is ignored: float32 products are always computed in float32."""
+
+
+def use_deterministic_algorithms(mode: bool, *, warn_only: bool = False) -> None:
+    """A hint, which is ignored: no kernel adds in an order that varies from run to run."""

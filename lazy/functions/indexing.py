@@ -25,6 +25,7 @@ from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.evaluation import survey_if_due
+from lazygrad.tensor.hints import hinted, kind_of
 from lazygrad.tensor.mutation import assign, matching
 from lazygrad.tensor.ranges import need_countable
 from lazygrad.tensor.views import Reshape, Slice
@@ -48,7 +49,7 @@ def _item(item: Any, data: Tensor) -> Any:
         return as_integer(item)
     except TypeError:
         kinds = "integers, slices, None, Ellipsis, lists and integer or bool tensors"
-        raise IndexError(f"cannot index with {type(item).__name__}: only {kinds} are indices") from None
+        raise IndexError(f"cannot index with {kind_of(item)}: only {kinds} are indices") from None
 
 
 def _axes_used(item: Any) -> int:
@@ -84,7 +85,7 @@ def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
     shape = data._shape
     spare = len(shape) - sum(map(_axes_used, items))
     if spare < 0:
-        raise IndexError(f"too many indices for a tensor of shape {shape}")
+        raise hinted(IndexError(f"too many indices for a tensor of shape {shape}"), data)
     cuts: list[tuple[int, int | Cell, int]] = []
     picks: Picks = []
     cut, result, axis = list(shape), list[int](), 0

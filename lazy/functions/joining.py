@@ -13,6 +13,7 @@ from lazygrad.graph import build
 from lazygrad.ops import dtypes, shapes
 from lazygrad.tensor.arguments import Sizes, axes_of, axis_of, integers, need_tensor, numpy_keywords, same_device
 from lazygrad.tensor.core import Tensor, record, record_joint, wrap
+from lazygrad.tensor.hints import kind_of
 from lazygrad.tensor.promotion import node_as
 from lazygrad.tensor.ranges import need_possible
 from lazygrad.tensor.tape import Gradients
@@ -22,7 +23,7 @@ __all__ = ["cat", "flip", "hstack", "meshgrid", "repeat_interleave", "roll", "st
 
 def _listed(name: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not isinstance(tensors, (list, tuple)):
-        raise TypeError(f"{name}: expected a list or tuple of tensors, not {type(tensors).__name__}")
+        raise TypeError(f"{name}: expected a list or tuple of tensors, not {kind_of(tensors)}")
     if not tensors:
         raise (ValueError if name == "cat" else RuntimeError)(f"{name}: the list of tensors is empty")
     same_device(name, *tensors)

@@ -7,7 +7,7 @@ from typing import Any
 from lazygrad.functions.creation import empty, tensor
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
-from lazygrad.tensor.arguments import DeviceLike
+from lazygrad.tensor.arguments import DeviceLike, need_tensor
 from lazygrad.tensor.conversion import to
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.size import Size
@@ -43,3 +43,14 @@ def type_(self: Tensor, dtype: DType | TensorType | None = None, non_blocking: b
     if dtype is None:
         raise TypeError("type: needs a dtype to cast to; to learn a tensor's own, read its dtype attribute")
     return to(self, dtype=dtype._dtype if isinstance(dtype, TensorType) else dtype)
+
+
+def new(self: Tensor, *args: Any, device: DeviceLike = None) -> Tensor:
+    """A tensor with this one's dtype and device, from data or from sizes."""
+    return TensorType(self._dtype)(*args, device=self.device if device is None else device)
+
+
+def Variable(data: Tensor, requires_grad: bool = False) -> Tensor:
+    """`data.detach().requires_grad_(requires_grad)`, as older scripts write it."""
+    need_tensor("Variable", data)
+    return data.detach().requires_grad_(requires_grad)

@@ -10,6 +10,7 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.tensor.arguments import need_mask, need_tensor, same_device, same_dtype
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.mutation import matching
 from lazygrad.tensor.promotion import ZERO, Fixed, Operand, cast, node_as, pair, result_type, together, wide_float
 from lazygrad.tensor.ranges import finfo
@@ -166,6 +167,7 @@ def where_method(self: Tensor, condition: Tensor, other: Operand) -> Tensor:
     return where(condition, self, other)
 
 
+@hinting
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`input` with `value` where `mask` holds."""
     need_mask("masked_fill", input, mask)

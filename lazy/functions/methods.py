@@ -33,7 +33,7 @@ from lazygrad.functions import (
 )
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
-from lazygrad.tensor import conversion, copying, host, mutation, printing
+from lazygrad.tensor import conversion, copying, hints, host, mutation, printing
 from lazygrad.tensor.arguments import DeviceLike
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.mutation import in_place, reshaping_in_place
@@ -65,6 +65,8 @@ class Methods:
             raise TypeError("Tensor takes data, not sizes: for a tensor of a given shape use empty(*sizes)")
         self._grad = self._grad_fn = self._base = self._base_grad_fn = None
         self._share(creation.tensor(data, dtype=dtype, device=device))
+        if dtype is None and device is None and not isinstance(data, Tensor):
+            hints.note_constructed(self, data)
         self.requires_grad = requires_grad
 
     add = arithmetic.add
@@ -278,6 +280,7 @@ class Methods:
     random_ = random.random_
     uniform_ = random.uniform_
 
+    new = legacy.new
     new_empty = creation.new_zeros
     new_full = creation.new_full
     new_ones = creation.new_ones

@@ -10,12 +10,14 @@ from lazygrad.graph import build
 from lazygrad.ops import shapes
 from lazygrad.tensor.arguments import integers, need_tensor
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.mutation import matching
 from lazygrad.tensor.promotion import ZERO
 from lazygrad.tensor.ranges import need_possible
 from lazygrad.tensor.views import Slice
 
 
+@hinting
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     """`input` with (before, after) elements added to each dimension, from the last one backwards.
 

@@ -11,6 +11,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.ops.shapes import Shape
 from lazygrad.tensor.arguments import need_tensor, same_device, same_dtype
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.promotion import as_factor, autocasted, cast, node_as
 
 __all__ = ["addmm", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer", "trace"]
@@ -106,6 +107,7 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return matmul(input, tensor)
 
 
+@hinting
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of each element of one vector times each of another."""
     same_device("outer", input, vec2)

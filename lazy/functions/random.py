@@ -22,6 +22,7 @@ from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.devices import Device, resolve
 from lazygrad.tensor.arguments import DeviceLike, Sizes, count_of, dtype_of, integer, need_float, need_tensor, shape_of
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.mutation import assign
 from lazygrad.tensor.promotion import HALF, ONE, ZERO, Fixed, Operand, cast, together, wide
 from lazygrad.tensor.ranges import need_countable
@@ -203,6 +204,7 @@ def randperm(
     return made(build.cast(order, dtype), device, False)
 
 
+@hinting
 def rand_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -211,6 +213,7 @@ def rand_like(
     return rand(input._shape, **options)
 
 
+@hinting
 def randn_like(
     input: Tensor, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
@@ -250,11 +253,13 @@ def normal(
     return cast((noise * std + mean).detach(), dtype).requires_grad_(requires_grad)
 
 
+@hinting
 def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with normal numbers."""
     return assign(self, normal(mean, std, self._shape, generator=generator, dtype=self._dtype, device=self.device))
 
 
+@hinting
 def uniform_(self: Tensor, low: float = 0.0, /, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with uniform numbers between two bounds."""
     if not 0 <= to - low < math.inf:

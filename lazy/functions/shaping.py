@@ -27,6 +27,7 @@ from lazygrad.tensor.arguments import (
 )
 from lazygrad.tensor.backprop import sum_to
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinted
 from lazygrad.tensor.ranges import need_possible
 from lazygrad.tensor.size import Size
 from lazygrad.tensor.views import Expand, Permute, Reshape, Slice, Strides, Unfold, row_major, strides_through
@@ -64,7 +65,7 @@ def contiguous(self: Tensor, *, memory_format: object = None) -> Tensor:
     return self if is_contiguous(self) else self.clone()
 
 
-def _inferred(name: str, shape: Shape, target: Shape) -> Shape:
+def _inferred(name: str, shape: Shape, target: Shape, of: Tensor | None = None) -> Shape:
     """`target` with its -1 filled in."""
     count, known = prod(shape), abs(prod(target))
     if not count:  # then any other size would do
@@ -76,7 +77,7 @@ def _inferred(name: str, shape: Shape, target: Shape) -> Shape:
             return shapes.resized(target, target.index(-1), count // known)
     elif known == count:
         return target
-    raise RuntimeError(f"{name}: cannot turn {shape}, which has {count} elements, into {target}")
+    raise hinted(RuntimeError(f"{name}: cannot turn {shape}, which has {count} elements, into {target}"), of)
 
 
 def view(self: Tensor, *sizes: Sizes | DType, size: Sizes | None = None) -> Tensor:
@@ -86,13 +87,13 @@ def view(self: Tensor, *sizes: Sizes | DType, size: Sizes | None = None) -> Tens
             rule = "only two 32-bit dtypes, or two 64-bit ones, share bits"
             raise RuntimeError(f"view: cannot see {self._dtype.name} as {dtype.name}: {rule}")
         return self.detach() if dtype is self._dtype else wrap(build.bitcast(self._node(), dtype), self.device)
-    return self._viewed(Reshape(_inferred("view", self._shape, integers("view", sizes, size))))
+    return self._viewed(Reshape(_inferred("view", self._shape, integers("view", sizes, size), self)))
 
 
 def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
     """The elements in another shape, in which one size may be -1. It is a view wherever PyTorch's is."""
     need_tensor("reshape", input)
-    op = Reshape(_inferred("reshape", input._shape, integers("reshape", sizes, shape)))
+    op = Reshape(_inferred("reshape", input._shape, integers("reshape", sizes, shape), input))
     if input._views and not all([type(each) is Reshape for each in input._views]):
         strides = _strides(input)
         if strides is None or op.strides(input._shape, strides) is None:

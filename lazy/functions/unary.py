@@ -11,6 +11,7 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.tensor.arguments import need_tensor, whole_number
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import hinting
 from lazygrad.tensor.promotion import (
     HALF,
     ONE,
@@ -333,6 +334,7 @@ def frac(input: Tensor) -> Tensor:
     return input - trunc(input.detach())
 
 
+@hinting
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with that many decimals. Halves go to the even neighbour."""
     need_tensor("round", input)

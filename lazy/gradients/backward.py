@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -12,14 +13,15 @@ from lazygrad.tensor import evaluation
 from lazygrad.tensor.arguments import need_tensor, same_device
 from lazygrad.tensor.backprop import propagate, reachable
 from lazygrad.tensor.core import Tensor
-from lazygrad.tensor.tape import GradFn, with_grad_mode
+from lazygrad.tensor.hints import hinted, is_pytorchs
+from lazygrad.tensor.tape import GradFn, Leaf, with_grad_mode
 
 Tensors = Tensor | Sequence[Tensor]
 Seeds = Tensor | Sequence[Tensor | None] | None
 
 
 def _as_list(name: str, value: object) -> list[Any]:
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) or is_pytorchs(value):  # which is refused by name later
         return [value]
     if not isinstance(value, Iterable):
         raise TypeError(f"{name}: expected a Tensor or a sequence of them, not {type(value).__name__}")
@@ -48,7 +50,8 @@ def _seeds(name: str, outputs: list[Tensor], given: Seeds) -> list[tuple[GradFn,
             gradient = output.new_ones(output._shape)
         same_device(name, output, gradient)
         if gradient._shape != output._shape:
-            raise RuntimeError(f"{name}: a gradient of shape {gradient._shape} does not match {output._shape}")
+            error = RuntimeError(f"{name}: a gradient of shape {gradient._shape} does not match {output._shape}")
+            raise hinted(error, gradient, output)
         seeds.append((grad_fn, gradient))
     return seeds
 
@@ -111,6 +114,27 @@ def _present_grads(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [grad for grad in grads if grad is not None]
 
 
+class _Running(threading.local):
+    """What to call at the end of the `backward` that is running, as an ordered set."""
+
+    callbacks: dict[Callable[[], None], None] | None = None
+
+
+_running = _Running()
+
+
+def after_backward_through(tensor: Tensor, callback: Callable[[], None]) -> None:
+    """Each `backward` that passes through `tensor` calls `callback` once, when every `.grad` is in place."""
+
+    def note(gradient: Tensor) -> None:
+        if _running.callbacks is not None:
+            _running.callbacks[callback] = None
+
+    for each in (tensor, tensor._root()):  # after a write in place, a view's history goes through its base alone
+        if each.requires_grad and type(each._history()) is not Leaf:
+            each.register_hook(note)
+
+
 def accumulate(
     outputs: Sequence[Tensor],
     seeds: Sequence[tuple[GradFn, Tensor]],
@@ -126,8 +150,13 @@ def accumulate(
     else:
         owners = {tensor._recorded("backward"): tensor for tensor in inputs}
     evaluation.before_backward(outputs, grad_fns, _present_grads(owners.values()))
-    with no_collection():
-        gradients = propagate(grad_fns, seeds, owners, retain, create)
+    callbacks: dict[Callable[[], None], None] = {}
+    outer, _running.callbacks = _running.callbacks, callbacks
+    try:
+        with no_collection():
+            gradients = propagate(grad_fns, seeds, owners, retain, create)
+    finally:
+        _running.callbacks = outer
     evaluation.after_backward(outputs, grad_fns)
     with lock, with_grad_mode(create):  # threads may share leaves
         for grad_fn, gradient in gradients.items():
@@ -141,3 +170,5 @@ def accumulate(
                 owner.grad = grad + gradient
             else:
                 grad.add_(gradient)
+    for callback in callbacks:
+        callback()

@@ -8,6 +8,7 @@ from typing import Any
 from lazygrad.graph.lock import lock
 from lazygrad.ops import shapes
 from lazygrad.tensor.core import Tensor, wrap
+from lazygrad.tensor.hints import kind_of
 from lazygrad.tensor.mutation import record_write
 from lazygrad.tensor.tape import GradFn, Gradients, Part, freed_error, mode
 from lazygrad.tensor.views import zeros
@@ -79,7 +80,7 @@ class _Call(GradFn):
             raise RuntimeError(f"{name} returned {len(results)} gradients for {len(wanted)} inputs")
         for source, result in zip(self.inputs, results, strict=False):
             if result is not None and not isinstance(result, Tensor):
-                raise TypeError(f"{name} must return tensors or None, not {type(result).__name__}")
+                raise TypeError(f"{name} must return tensors or None, not {kind_of(result)}")
             if source and result is not None and shapes.broadcast(name, source.shape, result._shape) != result._shape:
                 raise RuntimeError(f"{name} returned shape {result._shape} for an input of shape {source.shape}")
         return [None if result is None else result._frozen() for result in results[: len(wanted)]]

@@ -14,6 +14,7 @@ from lazygrad.gradients.backward import grad
 from lazygrad.ops import dtypes
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.grad_mode import enable_grad, no_grad
+from lazygrad.tensor.hints import kind_of
 
 Array = NDArray[np.float64]
 Function = Callable[..., Any]
@@ -31,7 +32,7 @@ def _float_outputs(func: Function, inputs: Sequence[Any]) -> list[Tensor]:
     outputs = [y for y in _as_tuple(func(*inputs)) if y is not None]
     for y in outputs:
         if not isinstance(y, Tensor):  # to skip it would pass gradients that were never checked
-            raise TypeError(f"gradcheck: the function must return a tensor or a tuple of them, not {type(y).__name__}")
+            raise TypeError(f"gradcheck: the function must return a tensor or a tuple of them, not {kind_of(y)}")
     return [y for y in outputs if y.is_floating_point()]
 
 

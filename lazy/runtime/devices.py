@@ -197,6 +197,11 @@ def set_default_device(device: str | Device | None) -> None:
     _default = None if device is None else _opened(device)
 
 
+def current_card() -> Device:
+    """The default device if that is a "cuda" one, and else the first card."""
+    return _default if _default is not None and _default.type == "cuda" else Device("cuda")
+
+
 def resolve(device: str | Device | None) -> Device:
     """The open device that a `device=` argument means."""
     return get_default_device() if device is None else _opened(device)

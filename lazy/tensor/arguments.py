@@ -15,6 +15,7 @@ from lazygrad.ops.dtypes import DType
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.devices import Device
 from lazygrad.tensor.core import Tensor
+from lazygrad.tensor.hints import hinted, kind_of
 from lazygrad.tensor.ranges import need_countable, need_possible
 
 Dims = int | Sequence[int] | None
@@ -54,7 +55,7 @@ def integer(name: str, role: str, value: Any) -> int:
     try:
         return index(value)
     except TypeError:
-        raise TypeError(f"{name}: {role} must be an integer, not {type(value).__name__}") from None
+        raise TypeError(f"{name}: {role} must be an integer, not {kind_of(value)}") from None
 
 
 def whole_number(name: str, role: str, value: Any) -> int:
@@ -107,7 +108,7 @@ def dtype_of(name: str, dtype: object, default: DType) -> DType:
 
 def need_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a Tensor, not {type(value).__name__}")
+        raise TypeError(f"{name}: expected a Tensor, not {kind_of(value)}")
 
 
 def need_tensors(name: str, *values: object, optional: Sequence[object] = ()) -> None:
@@ -121,7 +122,7 @@ def need_tensors(name: str, *values: object, optional: Sequence[object] = ()) ->
 def need_float(name: str, tensor: Tensor) -> None:
     need_tensor(name, tensor)
     if not tensor._dtype.is_floating_point:
-        raise RuntimeError(f"{name}: needs a floating point tensor, not {tensor._dtype.name}")
+        raise hinted(RuntimeError(f"{name}: needs a floating point tensor, not {tensor._dtype.name}"), tensor)
 
 
 def need_mask(name: str, input: Tensor, mask: Tensor) -> None:
@@ -145,7 +146,8 @@ def same_dtype(name: str, first: Tensor, *others: Tensor) -> None:
     for other in others:
         need_tensor(name, other)
         if other._dtype is not first._dtype:
-            raise RuntimeError(f"{name}: the dtypes {first._dtype.name} and {other._dtype.name} differ: use to()")
+            error = RuntimeError(f"{name}: the dtypes {first._dtype.name} and {other._dtype.name} differ: use to()")
+            raise hinted(error, first, other)
 
 
 def present(*tensors: Tensor | None) -> list[Tensor]:
@@ -163,6 +165,10 @@ def numpy_keywords(function: Callable[P, R]) -> Callable[P, R]:
                 kwargs[ours] = kwargs.pop(theirs)
         if takes_input:
             need_tensor(function.__name__, args[0] if args else kwargs.get("input"))
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            hinted(error, args, kwargs)
+            raise
 
     return renamed

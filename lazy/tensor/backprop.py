@@ -9,6 +9,7 @@ from typing import Any
 from lazygrad.ops.shapes import Shape
 from lazygrad.tensor.core import Tensor, record, wrap
 from lazygrad.tensor.evaluation import note_gradients
+from lazygrad.tensor.hints import kind_of
 from lazygrad.tensor.promotion import cast
 from lazygrad.tensor.tape import GradFn, Part, mode
 from lazygrad.tensor.views import Expand, summed_to
@@ -95,7 +96,7 @@ def _through_hooks(grad_fn: GradFn, gradient: Tensor) -> Tensor:
         mode.in_backward = True
         if changed is not None:
             if not isinstance(changed, Tensor):
-                raise TypeError(f"a gradient hook must return a Tensor or None, not {type(changed).__name__}")
+                raise TypeError(f"a gradient hook must return a Tensor or None, not {kind_of(changed)}")
             if changed._shape != grad_fn.shape or changed._dtype is not grad_fn.dtype:
                 raise RuntimeError(
                     f"a hook changed a {grad_fn.dtype.name} gradient of shape {grad_fn.shape} to another kind"

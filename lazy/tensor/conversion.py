@@ -7,9 +7,10 @@ from typing import Any
 
 from lazygrad.ops.dtypes import DType
 from lazygrad.runtime.compute import upload
-from lazygrad.runtime.devices import Device, resolve
+from lazygrad.runtime.devices import Device, current_card, resolve
 from lazygrad.tensor.arguments import dtype_of, need_tensor
 from lazygrad.tensor.core import Tensor, record, wrap
+from lazygrad.tensor.hints import note_moved
 from lazygrad.tensor.host import stored_values
 from lazygrad.tensor.promotion import cast
 
@@ -17,7 +18,9 @@ from lazygrad.tensor.promotion import cast
 def _moved(tensor: Tensor, device: Device) -> Tensor:
     source = tensor._cell.device
     node = upload(stored_values(tensor), tensor._dtype, device)
-    return record(wrap(node, device), (tensor, _moved, source))
+    result = wrap(node, device)
+    note_moved(tensor, result)
+    return record(result, (tensor, _moved, source))
 
 
 def to(
@@ -56,6 +59,8 @@ def cpu(self: Tensor) -> Tensor:
 
 def cuda(self: Tensor, device: str | Device | int | None = None, non_blocking: bool = False) -> Tensor:
     """The tensor on a "cuda" device."""
+    if device is None:
+        device = current_card()
     return to(self, device if isinstance(device, (str, Device)) else Device("cuda", device))
 
 

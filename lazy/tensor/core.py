@@ -18,6 +18,7 @@ from lazygrad.runtime.cell import Cell, ReadOnlyCell, watching
 from lazygrad.runtime.changes import note_change
 from lazygrad.runtime.devices import Device
 from lazygrad.tensor.evaluation import note_tensor
+from lazygrad.tensor.hints import hinted, kind_of
 from lazygrad.tensor.ranges import MAX_RANK, need_possible
 from lazygrad.tensor.size import Size
 from lazygrad.tensor.tape import GradFn, Gradients, Hook, Joint, Leaf, RemovableHandle, Rules, mode, with_grad_mode
@@ -218,10 +219,10 @@ class Tensor(Methods):
     @locked
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Tensor):
-            raise TypeError(f"data must be a Tensor, not {type(other).__name__}")
+            raise TypeError(f"data must be a Tensor, not {kind_of(other)}")
         grad_fn = self._history()
         if grad_fn is not None and not other._dtype.is_floating_point:
-            raise RuntimeError(f"data: a tensor that requires a gradient cannot hold {other._dtype.name}")
+            raise hinted(RuntimeError(f"data: a tensor that requires a gradient cannot hold {other.dtype.name}"), other)
         if other._cell is self._cell and other._views == self._views:
             return
         if grad_fn is not None and type(grad_fn) is not Leaf and other._shape != self._shape:
@@ -244,7 +245,8 @@ class Tensor(Methods):
         if not self.is_leaf:
             raise RuntimeError("requires_grad can be changed only on leaf tensors: use detach()")
         if not self._dtype.is_floating_point:
-            raise RuntimeError(f"only floating point tensors can require gradients, not {self._dtype.name}")
+            error = RuntimeError(f"only floating point tensors can require gradients, not {self._dtype.name}")
+            raise hinted(error, self)
         note_change(self._cell)
         self._grad_fn = self._base = self._base_grad_fn = None
         if value:
@@ -281,7 +283,7 @@ class Tensor(Methods):
     def grad(self, value: Tensor | None) -> None:
         if value is not None:
             if not isinstance(value, Tensor):
-                raise TypeError(f"grad must be a Tensor or None, not {type(value).__name__}")
+                raise TypeError(f"grad must be a Tensor or None, not {kind_of(value)}")
             if value is self:
                 raise RuntimeError("a tensor cannot be its own grad")
             if value._shape != self._shape or value._dtype is not self._dtype or value.device is not self.device:

@@ -14,6 +14,7 @@ from lazygrad.runtime.cell import read_to_host, realize_cells
 from lazygrad.tensor.arguments import axis_of, need_tensor
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.evaluation import before_read, note_memory
+from lazygrad.tensor.hints import hinted
 from lazygrad.tensor.size import Size
 
 
@@ -90,13 +91,13 @@ def as_index(self: Tensor) -> int:
 
 def length(self: Tensor) -> int:
     if not self._shape:
-        raise TypeError("a 0-d tensor has no len()")
+        raise hinted(TypeError("a 0-d tensor has no len()"), self)
     return self._shape[0]
 
 
 def iterate(self: Tensor) -> Iterator[Tensor]:
     if not self._shape:
-        raise TypeError("cannot iterate over a 0-d tensor")
+        raise hinted(TypeError("cannot iterate over a 0-d tensor"), self)
     return iter(self.unbind())
 
 
@@ -123,7 +124,7 @@ def size(self: Tensor, dim: int) -> int: ...
 def size(self: Tensor, dim: int | None = None) -> Size | int:
     """The shape, or the size of one dimension."""
     if dim is not None and not self._shape:
-        raise IndexError(f"size: a 0-d tensor has no dimension {dim}")
+        raise hinted(IndexError(f"size: a 0-d tensor has no dimension {dim}"), self)
     return Size(self._shape) if dim is None else self._shape[axis_of("size", dim, len(self._shape))]
 
 

@@ -17,6 +17,7 @@ from lazygrad.runtime.changes import note_change
 from lazygrad.tensor.arguments import P, need_tensor
 from lazygrad.tensor.core import Tensor, record, unchanged, wrap
 from lazygrad.tensor.evaluation import note_write
+from lazygrad.tensor.hints import hinted
 from lazygrad.tensor.promotion import ZERO, Operand, as_number, can_cast, cast, node_as
 from lazygrad.tensor.tape import Leaf, mode, with_grad_mode
 from lazygrad.tensor.views import View, put_through, zeros
@@ -96,10 +97,13 @@ def in_place(op: Callable[Concatenate[Tensor, P], Tensor]) -> Callable[Concatena
         with lock:
             autocast, mode.autocast = mode.autocast, ()  # the result's dtype is given
             try:
-                result = op(self, *args, **kwargs)
+                result = _fitted(name, op(self, *args, **kwargs), self)
+            except Exception as error:
+                hinted(error, self, args, kwargs)
+                raise
             finally:
                 mode.autocast = autocast
-            _assign_locked(self, _fitted(name, result, self))
+            _assign_locked(self, result)
         note_write(self._cell)
         return self
 
@@ -146,7 +150,8 @@ def copy_(self: Tensor, src: Operand, non_blocking: bool = False) -> Tensor:
     value = matching("copy_", src, self)
     extra = len(value._shape) - len(self._shape)
     if extra > 0 or any(m not in (1, n) for m, n in zip(value._shape, self._shape[-extra:], strict=False)):
-        raise RuntimeError(f"copy_: cannot broadcast a value of shape {value._shape} to {self._shape}")
+        error = RuntimeError(f"copy_: cannot broadcast a value of shape {value._shape} to {self._shape}")
+        raise hinted(error, self, src)
     return assign(self, value, replaces=True)
 
 

@@ -13,6 +13,7 @@ from lazygrad.ops.dtypes import DType, Number, float32
 from lazygrad.runtime.devices import Device, get_default_device
 from lazygrad.tensor.arguments import same_device
 from lazygrad.tensor.core import Tensor, record, unchanged, wrap
+from lazygrad.tensor.hints import is_pytorchs, kind_of
 from lazygrad.tensor.tape import AUTOCAST_AS, mode
 
 Operand = Tensor | Number
@@ -34,7 +35,10 @@ ZERO, HALF, ONE, TWO = Fixed(0), Fixed(0.5), Fixed(1), Fixed(2)
 
 def is_operand(value: object) -> bool:
     """Whether an operator should try it, or leave the turn to its class."""
-    return isinstance(value, _OPERAND_TYPES) or (isinstance(value, np.generic) and value.dtype.name == "bfloat16")
+    if isinstance(value, _OPERAND_TYPES):
+        return True
+    # PyTorch's tensors fail in the op, with a better message than Python's "'Tensor' and 'Tensor'".
+    return (isinstance(value, np.generic) and value.dtype.name == "bfloat16") or is_pytorchs(value)
 
 
 def number_dtype(value: Number) -> DType:
@@ -91,7 +95,7 @@ def as_number(name: str, value: Any) -> Number:
         return as_number(name, value.item())
     if isinstance(value, int):
         return int(value)
-    reason = NO_COMPLEX if isinstance(value, complex) else f"expected a tensor or a number, not {type(value).__name__}"
+    reason = NO_COMPLEX if isinstance(value, complex) else f"expected a tensor or a number, not {kind_of(value)}"
     raise TypeError(f"{name}: {reason}")
 
 

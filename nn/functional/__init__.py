@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 import typing as _typing
 
+from lazygrad import _internal
 from lazygrad.nn.functional._activations import *
 from lazygrad.nn.functional._convolution import *
 from lazygrad.nn.functional._layers import *
@@ -14,3 +15,5 @@ from lazygrad.nn.functional._warping import *
 
 if not _typing.TYPE_CHECKING:
     __all__ = sorted(_name for _name in globals() if not _name.startswith("_"))
+
+__getattr__ = _internal.lookup(__name__)

@@ -12,6 +12,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@_internal.hinting
 def finished(input: Tensor, result: Tensor) -> Tensor:
     """`result` in the dtype of `input`."""
     if result.is_floating_point() and not input.is_floating_point():

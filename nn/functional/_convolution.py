@@ -150,11 +150,12 @@ class _Product(lg.autograd.Function):
         return results
 
 
+@_internal.hinting
 def _check(name: str, rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
     need_images(name, input, rank)
     for role, tensor in (("weight", weight), ("bias", weight if bias is None else bias)):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}: the {role} must be a tensor, not {type(tensor).__name__}")
+            raise TypeError(f"{name}: the {role} must be a tensor, not {_internal.kind_of(tensor)}")
         if tensor.device != input.device:
             raise RuntimeError(f"{name}: the input is on {input.device} and the {role} on {tensor.device}: use to()")
         if tensor.dtype is not input.dtype:

@@ -34,6 +34,7 @@ def _reduced(losses: Tensor, reduction: str, dtype: lg.dtype, weights: Tensor | 
     return _finished(losses, dtype)
 
 
+@_internal.hinting
 def _batched(name: str, input: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The scores as (N, C, ...), and the class weights ready to broadcast against them."""
     if not input.is_floating_point():
@@ -46,6 +47,7 @@ def _batched(name: str, input: Tensor, weight: Tensor | None) -> tuple[Tensor, T
     return scores, None if weight is None else wide(weight).view(1, -1, *(1,) * (scores.ndim - 2))
 
 
+@_internal.hinting
 def _targets(
     name: str, input: Tensor, scores: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -199,10 +201,12 @@ def binary_cross_entropy(
     """`-(target * log(input) + (1 - target) * log(1 - input))`, with each logarithm at least -100."""
     need_tensors("binary_cross_entropy", input, target)
     _need_same_shape("binary_cross_entropy", input, target, weight)
+    _internal.need_float("binary_cross_entropy", input)
     losses = _BinaryCrossEntropy.apply(wide(input), wide(target))
     return _reduced(losses if weight is None else losses * weight, reduction, input.dtype)
 
 
+@_internal.hinting
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - input)`, for log-probabilities as input. "batchmean" divides the sum by the batch."""
     need_tensors("kl_div", input, target)

@@ -11,12 +11,13 @@ from lazygrad._internal import need_tensors, wide
 __all__ = ["batch_norm", "cosine_similarity", "group_norm", "layer_norm", "normalize", "rms_norm"]
 
 
+@_internal.hinting
 def _need_shape(name: str, shape: tuple[int, ...], **tensors: Tensor | None) -> None:
     for role, tensor in tensors.items():
         if tensor is None:
             continue
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}: {role} must be a tensor, not {type(tensor).__name__}")
+            raise TypeError(f"{name}: {role} must be a tensor, not {_internal.kind_of(tensor)}")
         if tensor.shape != shape:
             raise RuntimeError(f"{name}: {role} has shape {tuple(tensor.shape)}, where {shape} is needed")
 
@@ -69,6 +70,7 @@ def group_norm(
     return _internal.normalize(grouped, (2, 3), weight, bias, eps)[0].view(input.shape)
 
 
+@_internal.hinting
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,

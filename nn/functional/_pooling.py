@@ -164,6 +164,7 @@ class _SumPool(lg.autograd.Function):
         return shares.sum(_last(rank)), None
 
 
+@_internal.hinting
 def _avg_pool(input: Tensor, slides: Slides, count_include_pad: bool, divisor_override: int | None) -> Tensor:
     if not input.is_floating_point():
         raise NotImplementedError(f"average pooling needs a floating point tensor, not {input.dtype}")
@@ -222,6 +223,7 @@ def avg_pool3d(
     return _avg_pool(input, slides, count_include_pad, divisor_override)
 
 
+@_internal.hinting
 def _output_sizes(name: str, rank: int, input: Tensor, output_size: OutputSize) -> tuple[int, ...]:
     need_images(name, input, rank)
     if not input.is_floating_point():

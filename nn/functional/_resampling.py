@@ -138,6 +138,7 @@ def _sizes(
     return per_axis("interpolate", "the scaled size", sizes, rank, 1), factors
 
 
+@_internal.hinting
 def interpolate(
     input: Tensor,
     size: Ints | None = None,

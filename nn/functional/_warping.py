@@ -63,6 +63,7 @@ def _far(distance: Tensor) -> Tensor:
     return _SLOPE * (((distance - 5) * distance + 8) * distance - 4)
 
 
+@_internal.hinting
 def _check(input: Tensor, grid: Tensor, mode: str, padding_mode: str) -> None:
     if mode not in ("bilinear", "nearest", "bicubic"):
         raise ValueError(f"grid_sample: mode must be 'bilinear', 'nearest' or 'bicubic', not {mode!r}")
@@ -107,6 +108,7 @@ def grid_sample(
     return result.view(*input.shape[:2], *grid.shape[1:-1]).to(input.dtype)
 
 
+@_internal.hinting
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
     """The grid with which `grid_sample` applies (N, 2, 3) affine maps, and gives a result of `size` (N, C, H, W).
 

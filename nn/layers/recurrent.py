@@ -185,7 +185,7 @@ class RNNBase(_Recurrent):
     def _through_layers(self, rows: Tensor, batch_sizes: list[int], state: State) -> tuple[Tensor, State]:
         if _internal.autocasted(rows).dtype is not _internal.autocasted(weight := self.weight_ih_l0).dtype:
             given = f"the input is {rows.dtype.name} and the weights are {weight.dtype.name}"
-            raise ValueError(f"{type(self).__name__}: {given}: use to()")
+            raise _internal.hinted(ValueError(f"{type(self).__name__}: {given}: use to()"), rows)
         firsts, lasts = zip(*[part.unbind() for part in state], strict=True), []
         for layer in range(self.num_layers):
             if layer:

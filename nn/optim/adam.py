@@ -12,14 +12,57 @@ from lazygrad import Tensor
 from lazygrad.nn.optim.optimizer import Group, Optimizer, Params, State, state_dtype
 
 
-class Adam(Optimizer):
+class Moments(Optimizer):
+    """What Adam and its variants share: weight decay, and the running means of the gradient and of its square."""
+
+    _needed_state = ("exp_avg", "exp_avg_sq")
+
+    def _check(self, group: Group) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if not group[name] >= 0:
+                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, not {group[name]}")
+        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), not {group['betas']}")
+
+    def _variant(self, group: Group) -> tuple[object, ...]:
+        return group["maximize"], group["decoupled_weight_decay"], group["weight_decay"] != 0
+
+    def _pulls_and_decay(self, group: Group) -> tuple[float, float, float]:
+        """The coefficients of `_advance`."""
+        decay, (beta1, beta2) = group["weight_decay"], group["betas"]
+        return 1 - beta1, 1 - beta2, 1 - float(group["lr"]) * decay if group["decoupled_weight_decay"] else decay
+
+    def _advance(
+        self, param: Tensor, grad: Tensor, state: State, group: Group, pull1: Tensor, pull2: Tensor, decay: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Update the two means. Gives the parameter and the gradient after weight decay, and those means."""
+        dtype = state_dtype(param)
+        for name in self._needed_state:
+            if name not in state:
+                state[name] = lg.zeros_like(param, dtype=dtype)
+        value = param
+        if dtype is not param.dtype:
+            value, grad = param.to(dtype), grad.to(dtype)
+        if group["maximize"]:
+            grad = -grad
+        if group["weight_decay"] and group["decoupled_weight_decay"]:
+            value = value * decay
+        elif group["weight_decay"]:
+            grad = grad + value * decay
+        return value, grad, state["exp_avg"].lerp_(grad, pull1), state["exp_avg_sq"].lerp_(grad * grad, pull2)
+
+
+def logarithms(group: Group) -> list[float]:
+    """Those of the betas."""
+    return [math.log(max(beta, sys.float_info.min)) for beta in group["betas"]]
+
+
+class Adam(Moments):
     """Steps along the running mean of the gradient, divided by the root of its running mean square.
 
     `weight_decay` adds that multiple of the parameter to the gradient. `foreach`, `capturable` and `fused` are speed
     hints and are ignored.
     """
-
-    _needed_state = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -40,54 +83,31 @@ class Adam(Optimizer):
         variant = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, settings | variant)
 
-    def _check(self, group: Group) -> None:
-        for name in ("lr", "eps", "weight_decay"):
-            if not group[name] >= 0:
-                raise ValueError(f"{type(self).__name__}: {name} must be 0 or more, not {group[name]}")
-        if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"{type(self).__name__}: betas must be two numbers in [0, 1), not {group['betas']}")
-
     def _variant(self, group: Group) -> tuple[object, ...]:
-        return group["amsgrad"], group["maximize"], group["decoupled_weight_decay"], group["weight_decay"] != 0
+        return group["amsgrad"], *super()._variant(group)
 
     def _coefficients(self, group: Group, step: int) -> Sequence[float]:
-        lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
+        beta1, beta2 = group["betas"]
         # Both bias corrections are folded into the step size and epsilon, which saves an op on every parameter.
         root_correction = math.sqrt(1 - beta2**step)
-        step_size = lr * root_correction / (1 - beta1**step)
-        if group["decoupled_weight_decay"]:
-            decay = 1 - lr * decay
-        return 1 - beta1, 1 - beta2, step_size, group["eps"] * root_correction, decay
+        step_size = float(group["lr"]) * root_correction / (1 - beta1**step)
+        return *self._pulls_and_decay(group), step_size, group["eps"] * root_correction
 
     def _uncounted_coefficients(self, group: Group) -> Sequence[float]:
-        pull1, pull2, _, _, decay = self._coefficients(group, 1)
-        logs = [math.log(max(beta, sys.float_info.min)) for beta in group["betas"]]
-        return pull1, pull2, float(group["lr"]), group["eps"], decay, *logs
+        return *self._pulls_and_decay(group), float(group["lr"]), group["eps"], *logarithms(group)
 
     def _counted(self, coefficients: Sequence[Tensor], step: Tensor) -> Sequence[Tensor]:
-        pull1, pull2, lr, eps, decay, log_beta1, log_beta2 = coefficients
+        *same, lr, eps, log_beta1, log_beta2 = coefficients
         # In float32, 1 - beta**step would lose most of its digits.
         correction, root_correction = -(step * log_beta1).expm1(), (-(step * log_beta2).expm1()).sqrt()
-        return pull1, pull2, lr * root_correction / correction, eps * root_correction, decay
+        return *same, lr * root_correction / correction, eps * root_correction
 
     def _update(self, param: Tensor, grad: Tensor, state: State, group: Group, coefficients: Sequence[Tensor]) -> None:
-        pull1, pull2, step_size, eps, decay = coefficients
-        dtype = state_dtype(param)
-        for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
-            if name not in state:
-                state[name] = lg.zeros_like(param, dtype=dtype)
-        value = param
-        if dtype is not param.dtype:
-            value, grad = param.to(dtype), grad.to(dtype)
-        if group["maximize"]:
-            grad = -grad
-        if group["weight_decay"] and group["decoupled_weight_decay"]:
-            value = value * decay
-        elif group["weight_decay"]:
-            grad = grad + value * decay
-        mean = state["exp_avg"].lerp_(grad, pull1)
-        square = state["exp_avg_sq"].lerp_(grad * grad, pull2)
+        *shared, step_size, eps = coefficients
+        value, _, mean, square = self._advance(param, grad, state, group, *shared)
         if group["amsgrad"]:
+            if "max_exp_avg_sq" not in state:
+                state["max_exp_avg_sq"] = lg.zeros_like(square)
             square = state["max_exp_avg_sq"].copy_(lg.maximum(state["max_exp_avg_sq"], square))
         param.copy_(value - mean * step_size / (square.sqrt() + eps))
 

@@ -60,7 +60,7 @@ class Optimizer:
         params = {id(param): param for param in ([given] if isinstance(given, Tensor) else given)}
         for param in params.values():
             if not isinstance(param, Tensor):
-                raise TypeError(f"an optimizer can only update tensors, not {type(param).__name__}")
+                raise TypeError(f"an optimizer can only update tensors, not {_internal.kind_of(param)}")
             if not param.is_leaf:
                 raise ValueError("cannot optimize a tensor that is computed from others; detach it first")
         if any(id(param) in params for param in self._parameters()):

@@ -106,5 +106,8 @@ def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> P
     return pack_padded_sequence(pad_sequence(sequences), [len(each) for each in sequences], False, enforce_sorted)
 
 
+__getattr__ = _internal.lookup(__name__)
+
+
 def __dir__() -> list[str]:
     return __all__

@@ -523,15 +523,6 @@ def test_a_run_needs_no_stderr(monkeypatch):
     assert gpt2.main(f"{TRAIN} --steps 1 --out run".split()) == 0 and RunFolder("run").load_state()["step"] == 1
 
 
-@pytest.fixture
-def mpiexec():
-    pytest.importorskip("mpi4py")
-    program = shutil.which("mpiexec", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
-    if program is None:
-        pytest.skip("no mpiexec: pip install mpich")
-    return [program, "-n", "2"]
-
-
 def test_two_ranks_equal_one_with_twice_the_batch(cli, mpiexec):
     settings = f"{TRAIN} --steps 6 --eval-batches 99"
     done = run_apart([*mpiexec, *command(f"{settings} --batch-size 1 --accumulate 2 --out two")])

@@ -103,3 +103,15 @@ def test_counts_may_be_floats_that_are_nearly_whole():
     assert [len(part) for part in random_split(range(100), [0.07 * 100, 93])] == [7, 93]
     with pytest.raises(ValueError, match="neither counts nor fractions"):
         random_split(range(4), [2.5, 2.5])
+
+
+@pytest.mark.parametrize(("count", "drop_last"), [(7, False), (7, True), (1, False), (6, False)])
+def test_each_rank_samples_its_own_share(torch, count, drop_last):
+    def shares(library, **settings):
+        make = library.utils.data.distributed.DistributedSampler
+        return [list(make(range(count), 3, rank, drop_last=drop_last, **settings)) for rank in range(3)]
+
+    assert shares(lg, shuffle=False) == shares(torch, shuffle=False)
+    drawn = [index for share in shares(lg, seed=5) for index in share]
+    assert len(set(drawn)) == min(count, len(drawn)) and shares(lg, seed=5) == shares(lg, seed=5)
+    assert count == 1 or shares(lg, seed=5) != shares(lg, seed=6)

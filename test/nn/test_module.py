@@ -206,3 +206,13 @@ def test_state_that_is_left_out_gets_a_warning(method):
     net = nn.Sequential(type("Custom", (nn.Linear,), {method: lambda self, **options: {}})(1, 1))
     with pytest.warns(UserWarning, match="only Custom's tensors"):
         assert list(net.state_dict()) == ["0.weight", "0.bias"]
+
+
+def test_a_buffer_registers_itself_when_it_is_assigned():
+    module = nn.Module()
+    module.kept, module.scratch = nn.Buffer(lg.ones(2)), nn.Buffer(lg.ones(1), persistent=False)
+    module.kept = module.kept + 1
+    for each in (module.half(), copy.deepcopy(module)):
+        assert [name for name, _ in each.named_buffers()] == ["kept", "scratch"] and not list(each.parameters())
+        assert {name: value.tolist() for name, value in each.state_dict().items()} == {"kept": [2, 2]}
+        assert each.scratch.dtype is lg.float16

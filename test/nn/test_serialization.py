@@ -1,4 +1,5 @@
 import functools
+import io
 import json
 import math
 import os
@@ -140,3 +141,18 @@ def test_a_tensor_that_does_not_fit_is_named(path, dtype, shape, size, error):
     path.write_bytes(joined(json.dumps(header), b"\xfe" * size))
     with pytest.raises(error, match=r"odd in .*state"):
         lg.load(path)
+
+
+def test_open_files(tmp_path):
+    memory = io.BytesIO()
+    lg.save({"w": lg.ones(2), "step": 3}, memory)
+    with pytest.raises(ValueError, match="the open file is damaged"):
+        lg.load(memory)  # which is at its end
+    memory.seek(0)
+    with (tmp_path / "file").open("wb") as file:
+        lg.save(lg.load(memory), file)
+    with (tmp_path / "file").open("rb") as file:
+        for state in (lg.load(file), lg.load(tmp_path / "file")):
+            assert (state["w"].tolist(), state["step"]) == ([1, 1], 3)
+    with pytest.raises(TypeError, match="mode 'wb'"):
+        lg.save({}, io.StringIO())

@@ -1,7 +1,13 @@
 """`nn.utils` against PyTorch."""
 
+import copy
+import pickle
+
+import numpy as np
 import pytest
 from support.against_torch import check, table
+
+import lazygrad as lg
 
 SEQUENCES = table("""
 R.pad_sequence([a, w, a[:0]]), R.pad_sequence([v, v[:2]], True, -1, "left"), R.pad_sequence([rows, labels], True, 9.0)
@@ -23,3 +29,57 @@ def test_sequences(device, reference, snippet):
 @pytest.mark.parametrize("snippet", WRONG)
 def test_wrong_sequences(torch, snippet):
     assert not check(torch, f"R = T.nn.utils.rnn; {snippet}")
+
+
+NORMS = table("""
+U.weight_norm(layer)    U.weight_norm(layer, dim=1)    U.weight_norm(layer, dim=None)
+U.weight_norm(layer, "bias", -1)
+U.parametrizations.weight_norm(layer, dim=-2)    U.remove_weight_norm(U.weight_norm(layer))
+U.parametrize.remove_parametrizations(U.parametrizations.weight_norm(layer), "weight")
+U.parametrize.register_parametrization(layer, "weight", T.nn.Tanh())
+U.parametrize.register_parametrization(U.parametrizations.weight_norm(layer), "weight", T.nn.Tanh())
+U.parametrize.remove_parametrizations(U.parametrize.register_parametrization(layer, "bias", T.nn.Tanh()), "bias")
+""")
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize("change", NORMS)
+def test_computed_weights_train_as_in_pytorch(torch, change):
+    def trained(T, wrap):
+        rng, layer = np.random.default_rng(0), T.nn.Conv1d(2, 3, 2)
+        layer.load_state_dict({name: T.tensor(rng.normal(size=t.shape)) for name, t in layer.state_dict().items()})
+        eval(change, {"T": T, "U": T.nn.utils, "layer": layer})
+        optimizer = T.optim.SGD(layer.parameters(), lr=0.1)
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            (layer(x) - 1).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(4):
+            step(T.tensor(rng.standard_normal((2, 2, 4), np.float32)))
+        return layer.state_dict()
+
+    theirs = trained(torch, lambda f: f)
+    for ours in (trained(lg, lambda f: f), trained(lg, lg.jit)):
+        assert list(ours) == list(theirs)
+        for name in theirs:
+            np.testing.assert_allclose(ours[name].numpy(), theirs[name].numpy(), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("norm", [lg.nn.utils.weight_norm, lg.nn.utils.parametrizations.weight_norm])
+def test_a_normed_weight_follows_copies_and_jit(norm):
+    layer, x = lg.nn.Linear(2, 2, bias=False), lg.ones(2)
+    call = lg.jit(layer)
+    before = [call(x) for _ in range(2)][1]
+    norm(layer)
+    copies = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    for factor in (2, 4, 8):
+        next(layer.parameters()).data.mul_(2)
+        assert lg.allclose(call(x), before * factor)
+    assert all(lg.allclose(each(x), before) for each in copies)
+    with pytest.raises(AttributeError, match="since it is computed"):
+        layer.weight = lg.nn.Parameter(lg.ones(2, 2))
+    with pytest.raises((RuntimeError, ValueError), match="weight"):
+        lg.nn.utils.weight_norm(layer)

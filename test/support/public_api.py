@@ -19,6 +19,7 @@ from unittest import mock
 
 import lazygrad as lg
 from lazygrad import examples
+from lazygrad._absent import AbsentMember
 
 TESTS = Path(__file__).parent.parent
 RECORD = TESTS / "public_api.json"
@@ -65,7 +66,7 @@ def describe_class(name, cls, public=()):
             found[f"{name}.{member_name}"] = describe_call(function, not isinstance(member, staticmethod))
         elif isinstance(member, property):
             found[f"{name}.{member_name}"] = ["can be set"] * bool(member.fset)
-        elif not callable(function):
+        elif not callable(function) and not isinstance(member, AbsentMember):
             found[f"{name}.{member_name}"] = []
     return found
 

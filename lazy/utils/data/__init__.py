@@ -1,10 +1,12 @@
 """Data sets and loaders, with the names and arguments of `torch.utils.data`."""
 
+from lazygrad._absent import lookup
 from lazygrad.nn._data import (
     BatchSampler,
     ConcatDataset,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     Sampler,
@@ -13,14 +15,17 @@ from lazygrad.nn._data import (
     SubsetRandomSampler,
     TensorDataset,
     default_collate,
+    get_worker_info,
     random_split,
 )
+from lazygrad.utils.data import distributed
 
 __all__ = [
     "BatchSampler",
     "ConcatDataset",
     "DataLoader",
     "Dataset",
+    "DistributedSampler",
     "IterableDataset",
     "RandomSampler",
     "Sampler",
@@ -29,8 +34,13 @@ __all__ = [
     "SubsetRandomSampler",
     "TensorDataset",
     "default_collate",
+    "distributed",
+    "get_worker_info",
     "random_split",
 ]
+
+
+__getattr__ = lookup(__name__)
 
 
 def __dir__() -> list[str]:

@@ -49,7 +49,6 @@ lg.cdist(square, square, compute_mode=None)    x.scatter(0, x.long() - 1, x, red
 x.half(memory_format=None)    F.avg_pool1d(square.long(), 1)    F.interpolate(square.byte()[None], 3, mode="linear")
 nn.MultiheadAttention(2, 1, add_bias_kv=True)    nn.MultiheadAttention(2, 1, add_zero_attn=True)
 nn.InstanceNorm2d(2, track_running_stats=True)    nn.ReLU().load_state_dict({}, assign=True)
-DataLoader([1], worker_init_fn=print)    DataLoader([1], timeout=1)
 nn.ReLU().register_forward_hook(print, prepend=True)
 lg.optim.lr_scheduler.StepLR(lg.optim.SGD([leaf], 0.1), 1).step(3)
 """)

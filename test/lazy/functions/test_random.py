@@ -100,3 +100,13 @@ def test_a_draw_by_one_thread_compiles(device, shape):
     drawn = lg.randn(shape)
     lg.manual_seed(0)
     np.testing.assert_allclose(drawn.numpy(), lg.randn(shape, device="numpy").numpy(), atol=1e-5)
+
+
+def test_gumbel_softmax_draws_in_proportion_and_passes_the_soft_gradient():
+    logits, gradients = lg.tensor([0.1, 0.3, 0.6]).log().requires_grad_(), []
+    for hard in (False, True):
+        lg.manual_seed(0)
+        draws = lg.nn.functional.gumbel_softmax(logits.expand(20_000, 3).T, 0.5, hard, dim=0)
+        gradients += lg.autograd.grad(draws[0].mean(), logits)
+    assert draws.unique().tolist() == [0, 1] and draws.mean(1).tolist() == pytest.approx([0.1, 0.3, 0.6], abs=0.01)
+    assert lg.allclose(*gradients) and gradients[0][0] > 0.05

@@ -109,8 +109,8 @@ def test_what_is_missing_names_the_alternative():
         _ = lg.complex64
     with pytest.raises(TypeError, match="two tensors"):
         lg.tensor([1j])
-    with pytest.raises(AttributeError, match=r"nn\.distributed"):
-        _ = lg.distributed
+    with pytest.raises(AttributeError, match="mpiexec"):
+        _ = lg.multiprocessing
 
 
 def test_speed_hints_change_nothing():

@@ -1,7 +1,6 @@
 """Each layer beside PyTorch's: the same state, results and gradients, in training and then in evaluation."""
 
 import copy
-import importlib
 
 import numpy as np
 import pytest
@@ -260,15 +259,3 @@ def test_truncated_and_orthogonal_fills():
     assert wide.std() == pytest.approx(0.02, rel=0.01) and np.abs(wide).max() < 0.12
     rows = nn.init.orthogonal_(lg.empty(3, 2, 4), gain=2).flatten(1)
     np.testing.assert_allclose((rows @ rows.T).numpy(), 4 * np.eye(3), atol=1e-5)
-
-
-def test_what_is_absent_names_an_alternative():
-    with pytest.raises(AttributeError, match=r"lazygrad\.nn\.distributed"):
-        nn.DataParallel  # noqa: B018
-    with pytest.raises(AttributeError, match=r"lazygrad\.GradScaler"):
-        lg.cuda.amp  # noqa: B018
-    with pytest.raises(TypeError, match="use empty"):
-        lg.Tensor(3, 4)
-    for name in ("lazygrad.distributed", "lazygrad.nn.parallel"):
-        with pytest.raises(ImportError, match=r"use lazygrad\.nn\.distributed"):
-            importlib.import_module(name)

@@ -16,6 +16,8 @@ FACTORS = [math.inf, math.nan, 1, 1, 1, 1, -math.inf, 1, 1e36, 1, 1, 1]
 OPTIMIZERS = {
     "Adam": {"lr": 0.1, "weight_decay": 0.3, "amsgrad": True, "betas": (0.0, 0.9999)},
     "AdamW": {"lr": 0.1, "eps": 0.01},
+    "RAdam": {"lr": 0.02, "betas": (0.8, 0.9999)},
+    "NAdam": {"lr": 0.1, "momentum_decay": 0.5},
     "SGD": {"lr": 0.02, "momentum": 0.9, "dampening": 0.5},
     "RMSprop": {"momentum": 0.5, "centered": True},
     "Adadelta": {"weight_decay": 0.1},

@@ -43,6 +43,35 @@ def test_steps_match_pytorch(torch, name, settings):
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["RAdam", "NAdam"])
+@pytest.mark.parametrize("wrap", [lambda f: f, lg.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"weight_decay": 0.3, "eps": 0.1, "maximize": True},
+        {"weight_decay": 0.3, "decoupled_weight_decay": True, "betas": (0.5, 0.8)},
+        {"betas": (0.0, 0.0)},
+    ],
+    ids=str,
+)
+def test_adams_variants_match_pytorch(torch, name, wrap, settings):
+    results = []
+    for lib in (lg, torch):
+        a, b = parameters(lib)
+        optimizer = getattr(lib.optim, name)([a, b], lr=0.01, **settings)
+        step = wrap(stepper(optimizer, a, b)) if lib is lg else stepper(optimizer, a, b)
+        for number in range(12):
+            if number == 8:  # as a one-cycle schedule does
+                optimizer.param_groups[0].update(betas=(0.7, optimizer.defaults["betas"][1]), lr=0.02)
+                optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+            step()
+        results.append({"a": a.tolist(), **{key: np.asarray(value) for key, value in optimizer.state[a].items()}})
+    assert results[0].keys() == results[1].keys()
+    for key in results[0]:
+        np.testing.assert_allclose(results[0][key], results[1][key], rtol=1e-5, atol=1e-5, err_msg=key)
+
+
 def test_a_tied_parameter_is_updated_once():
     once, twice = (nn.Parameter(lg.ones(2)) for _ in range(2))
     for listed in ([once], [twice, twice]):
