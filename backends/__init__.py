@@ -10,5 +10,5 @@ from types import ModuleType
 def __getattr__(name: str) -> ModuleType:
     if name in ("cuda", "cudnn", "mps"):
         return importlib.import_module(f"{__name__}.{name}")
-    advice = "PyTorch's other switches are for PyTorch itself, which can run on lazygrad.torch_device()"
+    advice = "to use what only PyTorch has, run PyTorch itself on lazygrad.torch_device()"
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {advice}")

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
 
-__all__ = ["allow_tf32", "benchmark", "deterministic", "enabled", "flags", "is_available", "version"]
+__all__ = ["allow_tf32", "benchmark", "conv", "deterministic", "enabled", "flags", "is_available", "rnn", "version"]
 
 allow_tf32, benchmark, deterministic, enabled = True, False, False, True
+conv, rnn = SimpleNamespace(fp32_precision="tf32"), SimpleNamespace(fp32_precision="tf32")
 
 
 def flags(*values: object, **switches: object) -> AbstractContextManager[None]:
@@ -21,6 +23,11 @@ def is_available() -> bool:
 
 def version() -> None:
     """Always None."""
+
+
+def __getattr__(name: str) -> object:
+    advice = "to use what only PyTorch has, run PyTorch itself on lazygrad.torch_device()"
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {advice}")
 
 
 def __dir__() -> list[str]:

@@ -9,13 +9,12 @@ import math as _math
 import sys as _sys
 import typing as _typing
 
-from lazygrad import _absent, _importing, _moved
+from lazygrad import _absent, _importing, _moved, _scripting
 from lazygrad import accelerator as accelerator
 from lazygrad import amp as amp
 from lazygrad import autograd as autograd
 from lazygrad import cuda as cuda
 from lazygrad import linalg as linalg
-from lazygrad.functions import scripting as _scripting
 from lazygrad.functions.arithmetic import *
 from lazygrad.functions.creation import *
 from lazygrad.functions.diagonals import *
@@ -73,9 +72,11 @@ if _typing.TYPE_CHECKING:
     from lazygrad import nn as nn
     from lazygrad import optim as optim
     from lazygrad import utils as utils
-    from lazygrad.capture.jit import jit as jit
+    from lazygrad._jit import jit as jit
     from lazygrad.nn._mount import mount as mount
     from lazygrad.nn._web.export import export_web as export_web
+    from lazygrad.nn.functional import celu as celu
+    from lazygrad.nn.functional import selu as selu
     from lazygrad.nn.optim.grad_scaler import GradScaler as GradScaler
     from lazygrad.nn.serialization import load as load
     from lazygrad.nn.serialization import save as save
@@ -113,13 +114,15 @@ _LAYERS = {"backends", "capture", "codegen", "functions", "gradients", "graph", 
 _LATE = {
     "GradScaler": "nn.optim.grad_scaler",
     "autotune": "tools.autotune",
+    "celu": "nn.functional",
     "explain": "tools.explain",
     "export_web": "nn._web.export",
-    "jit": "capture.jit",
+    "jit": "_jit",
     "load": "nn.serialization",
     "mount": "nn._mount",
     "profile": "tools.profile",
     "save": "nn.serialization",
+    "selu": "nn.functional",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -21,6 +21,8 @@ _INSTEAD = {
     ),
     **dict.fromkeys(("max_memory_allocated", "memory_allocated"), "use bytes_peak or bytes_live of lazygrad.stats()"),
     **dict.fromkeys(("DataParallel", "SyncBatchNorm"), "for data parallelism use nn.parallel.DistributedDataParallel"),
+    "Final": "use typing.Final",
+    "trace": "lazygrad.jit records a function",
     "multiprocessing": "start the ranks with mpiexec",
     "EmbeddingBag": "use Embedding, then sum or mean",
     "set_default_dtype": "the default is always float32: pass dtype=, or use Module.to",
@@ -48,7 +50,7 @@ def missing(name: str, module: str = "lazygrad") -> str:
     return f"module {module!r} has no attribute {name!r}{advice(name)}"
 
 
-def lookup(module: str) -> Callable[[str], Any]:
+def lookup(module: str, public_name: str | None = None) -> Callable[[str], Any]:
     """The `__getattr__` of a public module.
 
     `from module import name` drops an AttributeError's message. But in a package it goes on to look for a submodule,
@@ -57,7 +59,7 @@ def lookup(module: str) -> Callable[[str], Any]:
     vars(sys.modules[module]).setdefault("__path__", [])
 
     def refuse(name: str) -> Any:
-        raise AttributeError(missing(name, module))
+        raise AttributeError(missing(name, public_name or module))
 
     return refuse
 

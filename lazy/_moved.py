@@ -49,7 +49,7 @@ MOVED: dict[str, tuple[str, ...]] = {
     "nn.models.tokenizer_files": ("nn.models.pretrained.tokenizer_files",),
     "nn.models.web_mlp": ("nn.models.pretrained.web_mlp",),
     "runtime.explain": ("tools.explain",),
-    "runtime.jit": ("capture.jit",),
+    "runtime.jit": ("_jit", "capture.jit"),
     "runtime.pool": ("runtime.gpu.pool",),
     "runtime.profile": ("tools.profile",),
     "runtime.tuning": ("tools.autotune",),

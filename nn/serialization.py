@@ -16,7 +16,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -30,6 +30,8 @@ import lazygrad as lg
 from lazygrad import Tensor, _internal
 
 __all__ = ["load", "save"]
+
+Location = str | lg.device | Callable[[Tensor, str], Tensor | None] | None
 
 _VERSION = 1
 _HEADER_BYTES = 100_000_000  # the most that safetensors reads
@@ -195,13 +197,12 @@ def _rebuild(tree: Any, tensors: Mapping[str, Tensor], unused: set[str]) -> Any:
     raise _Damaged(f"its structure holds {tree!r:.80}, which stands for no value or tensor in it")
 
 
-def load(
-    path: str | os.PathLike[str] | IO[bytes], map_location: str | lg.device | None = None, *, weights_only: bool = True
-) -> Any:
+def load(path: str | os.PathLike[str] | IO[bytes], map_location: Location = None, *, weights_only: bool = True) -> Any:
     """Read what `save` wrote, or any safetensors file as a dict, onto `map_location` or the default device.
 
-    `path` may also be an open file, which is read to its end. Tensors that were tied share memory again.
-    `weights_only` changes nothing, since no file can run code.
+    `path` may also be an open file, which is read to its end. Tensors that were tied share memory again. A function as
+    `map_location` gets each tensor on the host and "cpu", and may move it. `weights_only` changes nothing, since no
+    file can run code.
     """
     if isinstance(path, str | os.PathLike):
         return _load(Path(path), path, map_location)
@@ -212,7 +213,7 @@ def load(
         return _load(Path(folder, "state"), getattr(path, "name", "the open file"), map_location)
 
 
-def _load(source: Path, path: object, map_location: str | lg.device | None) -> Any:
+def _load(source: Path, path: object, map_location: Location) -> Any:
     """Messages call the file `path`."""
     with source.open("rb") as raw:
         head = raw.read(9)
@@ -221,11 +222,14 @@ def _load(source: Path, path: object, map_location: str | lg.device | None) -> A
             f"load: {path} is a pickle, which lazygrad never opens. Convert it where PyTorch is installed, with "
             "safetensors.torch.save_file(torch.load(path, weights_only=True), new_path)"
         )
-    device = _internal.resolve(map_location)
+    device = _internal.resolve("numpy" if callable(map_location) else map_location)
     with _reading(path), safetensors.safe_open(source, "numpy") as file:
         description, names = (file.metadata() or {}).get("lazygrad"), file.keys()
         tree = None if description is None else _tree(description, path)
         tensors = {name: _read_tensor(file, name, path, device) for name in names}
+        if callable(map_location):
+            placed = {name: map_location(tensor, "cpu") for name, tensor in tensors.items()}
+            tensors |= {name: tensor for name, tensor in placed.items() if tensor is not None}
         if description is None:
             return tensors
         unused = set(names)

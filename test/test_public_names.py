@@ -30,7 +30,7 @@ def test_the_version_is_the_installed_one():
 
 @pytest.mark.parametrize(
     "suffix",
-    [each for each in MODULES if not each.startswith((".backends", ".jit", ".nn.dist", ".nn.lora", ".nn.mod"))],
+    [each for each in MODULES if not each.startswith((".backends", ".nn.dist", ".nn.lora", ".nn.mod"))],
 )
 def test_what_is_absent_points_to_the_device_when_read_and_when_imported(suffix):
     module = importlib.import_module(f"lazygrad{suffix}")
@@ -50,6 +50,9 @@ def test_what_is_absent_points_to_the_device_when_read_and_when_imported(suffix)
         ("lg.ones(1).lgamma()", "lgamma"),
         ("lg.nn.ReLU().register_full_backward_hook", "backward_hook"),
         ("lg.backends.mkldnn", "mkldnn"),
+        ("lg.backends.cuda.cufft_plan_cache", "cufft"),
+        ("lg.backends.cudnn.is_acceptable", "is_acceptable"),
+        ("lg.jit.trace", "records a function"),
     ],
 )
 def test_what_is_absent_names_an_alternative(source, words):

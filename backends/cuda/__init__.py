@@ -5,22 +5,30 @@ from __future__ import annotations
 from lazygrad.backends.cuda import driver, nvrtc
 from lazygrad.backends.cuda.device import CudaBackend
 from lazygrad.backends.cuda.switches import (
+    cudnn_sdp_enabled,
     enable_cudnn_sdp,
     enable_flash_sdp,
     enable_math_sdp,
     enable_mem_efficient_sdp,
+    flash_sdp_enabled,
+    math_sdp_enabled,
     matmul,
+    mem_efficient_sdp_enabled,
     sdp_kernel,
 )
 from lazygrad.runtime.backend import Backend, DeviceInfo
 
 # PyTorch has its switches under this module's name. The rest is for the runtime.
 __all__ = [
+    "cudnn_sdp_enabled",
     "enable_cudnn_sdp",
     "enable_flash_sdp",
     "enable_math_sdp",
     "enable_mem_efficient_sdp",
+    "flash_sdp_enabled",
+    "math_sdp_enabled",
     "matmul",
+    "mem_efficient_sdp_enabled",
     "sdp_kernel",
 ]
 
@@ -49,6 +57,11 @@ def open_device(index: int) -> Backend:
     if card.capability < driver.OLDEST_CAPABILITY:
         raise RuntimeError(f"{card.name} is too old for CUDA 13, which needs compute capability 7.5: use BACKEND=wgpu")
     return CudaBackend(card, _describe(card, index))
+
+
+def __getattr__(name: str) -> object:
+    advice = "to use what only PyTorch has, run PyTorch itself on lazygrad.torch_device()"
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}: {advice}")
 
 
 def __dir__() -> list[str]:

@@ -20,6 +20,14 @@ def enable_flash_sdp(enabled: bool) -> None:
 enable_cudnn_sdp = enable_math_sdp = enable_mem_efficient_sdp = enable_flash_sdp
 
 
+def flash_sdp_enabled() -> bool:
+    """Always True: no kind of attention is ever switched off."""
+    return True
+
+
+cudnn_sdp_enabled = math_sdp_enabled = mem_efficient_sdp_enabled = flash_sdp_enabled
+
+
 def sdp_kernel(
     enable_flash: bool = True, enable_math: bool = True, enable_mem_efficient: bool = True, enable_cudnn: bool = True
 ) -> AbstractContextManager[None]:

@@ -15,7 +15,6 @@ from lazygrad.capture.guards import Guards
 from lazygrad.capture.reach import Reach
 from lazygrad.capture.replay import Recording
 from lazygrad.capture.signature import is_trainable, signature
-from lazygrad.functions import scripting
 from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.lock import lock
 from lazygrad.runtime.cell import watching
@@ -139,6 +138,3 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         return result
 
     return call
-
-
-vars(jit).update({name: getattr(scripting, name) for name in scripting.__all__})  # as in `torch.jit.script`

@@ -15,7 +15,7 @@ from lazygrad.ops.primitives import Op
 from lazygrad.runtime.devices import Device
 from lazygrad.tensor.arguments import need_float, need_tensor, need_tensors, same_dtype
 from lazygrad.tensor.core import Tensor, record, unchanged, wrap
-from lazygrad.tensor.hints import hinting
+from lazygrad.tensor.hints import hinted, hinting
 from lazygrad.tensor.promotion import (
     HALF,
     ONE,
@@ -82,7 +82,7 @@ def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
     """`input - alpha * other`."""
     a, b, dtype, device = pair("sub", input, other)
     if (isinstance(a, Tensor) and a._dtype is dtypes.bool_) or (isinstance(b, Tensor) and b._dtype is dtypes.bool_):
-        raise RuntimeError("sub: not defined on bool tensors: use ~ to invert a mask, or cast it")
+        raise hinted(RuntimeError("sub: not defined on bool tensors: use ~ to invert a mask, or cast it"), a, b)
     if type(alpha) is not int or alpha != 1:
         b = _scaled("sub", b, alpha, dtype)
     return record(_apply(Op.SUB, a, b, dtype, device), (a, unchanged), (b, Tensor.neg))

@@ -36,6 +36,7 @@ def contract(
     )
 
 
+@hinting
 def _check(name: str, a: Tensor, b: Tensor, ranks: tuple[int, int] | None = None) -> None:
     same_device(name, a, b)
     same_dtype(name, autocasted(a), autocasted(b))

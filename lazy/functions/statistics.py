@@ -136,7 +136,8 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         raise RuntimeError("histc: the elements are not all finite, so pass min and max")
     low, high = where(low == high, low - 1, low), where(low == high, high + 1, high)
     is_inside = (x >= low) & (x <= high)
-    places = where(is_inside, (x - low) * bins / (high - low), ZERO).int().clamp(0, bins - 1)
+    places = where(low < high, (x - low) * bins / (high - low), bins // 2)  # a huge number swallows that 1
+    places = where(is_inside, places, ZERO).int().clamp(0, bins - 1)
     # The elements are dealt out among several sets of counts, so that no thread adds up a whole bin.
     sets = -(-len(x) // builtins.max(bins, _ELEMENTS_IN_SET)) or 1
     places = places + wrap(positions(x._shape, 0), x.device) % sets * bins

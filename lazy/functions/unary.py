@@ -11,7 +11,7 @@ from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
 from lazygrad.tensor.arguments import need_tensor, whole_number
 from lazygrad.tensor.core import Tensor, record, wrap
-from lazygrad.tensor.hints import hinting
+from lazygrad.tensor.hints import hinted, hinting
 from lazygrad.tensor.promotion import (
     HALF,
     ONE,
@@ -55,7 +55,7 @@ def neg(input: Tensor) -> Tensor:
     """`-input`."""
     need_tensor("neg", input)
     if input._dtype is dtypes.bool_:
-        raise RuntimeError("neg: not defined on bool tensors: use ~")
+        raise hinted(RuntimeError("neg: not defined on bool tensors: use ~"), input)
     return record(wrap(build.unary(Op.NEG, input._node()), input._cell.device), (input, neg))
 
 

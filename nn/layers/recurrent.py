@@ -16,7 +16,7 @@ from lazygrad.nn import functional as F
 from lazygrad.nn import init
 from lazygrad.nn.module import Module
 from lazygrad.nn.parameter import Parameter
-from lazygrad.nn.utils.rnn import PackedSequence
+from lazygrad.nn.utils.rnn import PackedSequence, on_host
 
 State = tuple[Tensor, ...]  # the output comes first, and an LSTM's cell after it
 
@@ -52,6 +52,9 @@ def _run(
     mode: str, rows: Tensor, batch_sizes: list[int], state: State, weights: _Weights, reverse: bool
 ) -> tuple[Tensor, State]:
     """The outputs and the last state. `rows` holds `batch_sizes[t]` inputs for each step, as a packed sequence does."""
+    if mode != "GRU" and weights.bias_ih is not None and weights.bias_hh is not None:
+        # The two are only ever added, and this saves each step a sum for the gradient.
+        weights = weights._replace(bias_ih=weights.bias_ih + weights.bias_hh, bias_hh=None)
     steps = F.linear(rows, weights.weight_ih, weights.bias_ih).split(batch_sizes)
     outputs = []
     for from_input in reversed(steps) if reverse else steps:
@@ -199,7 +202,7 @@ class RNNBase(_Recurrent):
         return rows, tuple(lg.stack(parts) for parts in zip(*lasts, strict=True))
 
     def _on_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
-        sizes = input.batch_sizes.tolist()
+        sizes = on_host(input.batch_sizes).tolist()
         if input.data.ndim != 2:
             raise RuntimeError(f"{type(self).__name__}: packed data must be a matrix, not {tuple(input.data.shape)}")
         state = self._first_state(input.data, hx, (self._count(), sizes[0]), self.proj_size)

@@ -33,6 +33,18 @@ class PackedSequence(NamedTuple):
         return PackedSequence(data, self.batch_sizes, *orders)
 
 
+def _from_host(values: NDArray[Any], device: str | lg.device) -> Tensor:
+    tensor = lg.tensor(values, device=device)
+    vars(tensor)["_on_host"] = values
+    return tensor
+
+
+def on_host(tensor: Tensor) -> NDArray[Any]:
+    """The counts or the order of a packed sequence. `jit` allows no read, so there it must have been packed inside."""
+    known: NDArray[Any] | None = vars(tensor).get("_on_host")
+    return known if known is not None and _internal.is_recording() else tensor.numpy()
+
+
 def _is_present(batch_sizes: NDArray[Any]) -> NDArray[np.bool_]:
     """For each step and each sequence, whether it has an element."""
     return np.asarray(np.arange(batch_sizes[0]) < batch_sizes[:, None])
@@ -56,8 +68,8 @@ def pack_padded_sequence(
     batch_sizes = (np.arange(counts.max())[:, None] < counts).sum(1)
     steps, ranks = _is_present(batch_sizes).nonzero()
     data = x.flatten(0, 1).index_select(0, lg.tensor(steps * len(order) + order[ranks], device=x.device))
-    orders = [] if enforce_sorted else [lg.tensor(each, device=x.device) for each in (order, np.argsort(order))]
-    return PackedSequence(data, lg.tensor(batch_sizes, device="numpy"), *orders)
+    orders = [] if enforce_sorted else [_from_host(each, x.device) for each in (order, np.argsort(order))]
+    return PackedSequence(data, _from_host(batch_sizes, "numpy"), *orders)
 
 
 def pad_packed_sequence(
@@ -66,17 +78,17 @@ def pad_packed_sequence(
     """The reverse of `pack_padded_sequence`: the padded batch in its first order, and the lengths."""
     if not isinstance(sequence, PackedSequence):
         raise TypeError(f"pad_packed_sequence: expected a PackedSequence, not {type(sequence).__name__}")
-    data, present = sequence.data, _is_present(sequence.batch_sizes.numpy())
+    data, present = sequence.data, _is_present(on_host(sequence.batch_sizes))
     longest, batch = present.shape
     steps = longest if total_length is None else total_length
     if steps < longest:
         raise ValueError(f"pad_packed_sequence: total_length {steps} is below the longest sequence's {longest}")
     padded = data.new_full((steps * batch, *data.shape[1:]), padding_value)
     padded = padded.index_copy(0, lg.tensor(np.flatnonzero(present), device=data.device), data)
-    padded, lengths = padded.unflatten(0, (steps, batch)), lg.tensor(present.sum(0), device="numpy")
+    padded, lengths = padded.unflatten(0, (steps, batch)), present.sum(0)
     if (order := sequence.unsorted_indices) is not None:
-        padded, lengths = padded.index_select(1, order), lengths[order.cpu()]
-    return padded.transpose(0, 1) if batch_first else padded, lengths
+        padded, lengths = padded.index_select(1, order), lengths[on_host(order)]
+    return padded.transpose(0, 1) if batch_first else padded, lg.tensor(lengths, device="numpy")
 
 
 def pad_sequence(

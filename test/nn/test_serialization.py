@@ -156,3 +156,9 @@ def test_open_files(tmp_path):
             assert (state["w"].tolist(), state["step"]) == ([1, 1], 3)
     with pytest.raises(TypeError, match="mode 'wb'"):
         lg.save({}, io.StringIO())
+
+
+def test_a_function_may_place_the_tensors(device, tmp_path):
+    lg.save([lg.ones(1)], tmp_path / "file")
+    assert lg.load(tmp_path / "file", lambda storage, location: storage)[0].is_cpu
+    assert lg.load(tmp_path / "file", lambda storage, location: storage.to(device))[0].device == device

@@ -83,3 +83,16 @@ def test_a_normed_weight_follows_copies_and_jit(norm):
         layer.weight = lg.nn.Parameter(lg.ones(2, 2))
     with pytest.raises((RuntimeError, ValueError), match="weight"):
         lg.nn.utils.weight_norm(layer)
+
+
+def test_a_packed_batch_goes_through_a_recurrent_layer_under_jit():
+    rnn, layer = lg.nn.utils.rnn, lg.nn.GRU(2, 3, bidirectional=True)
+
+    def encode(x, lengths):
+        packed, state = layer(rnn.pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return *rnn.pad_packed_sequence(packed), state
+
+    jitted = lg.jit(encode)
+    for lengths in ([1, 3], [1, 3], [1, 3], [3, 2]):
+        x = lg.randn(3, 2, 2)
+        assert all(map(lg.allclose, jitted(x, lengths), encode(x, lengths)))

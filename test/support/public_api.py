@@ -125,8 +125,9 @@ def _results():
 
 def describe():
     """The whole public API as it is now."""
-    modules = [importlib.import_module(f"lazygrad{suffix}") for suffix in (*_DOCUMENTED, *_ALIASES)]
-    values = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    paths = [f"lazygrad{suffix}" for suffix in (*_DOCUMENTED, *_ALIASES)]
+    modules = {path: importlib.import_module(path) for path in paths}
+    values = {f"{path}.{name}": getattr(module, name) for path, module in modules.items() for name in module.__all__}
     public = {value for value in values.values() if inspect.isclass(value)}
     found = {}
     for name, value in values.items():

@@ -22,7 +22,8 @@ odd.detach().logcumsumexp(1), odd.detach().logcumsumexp(0), odd.detach().flip(1)
 y = a * 1; y.scatter_reduce_(0, idx, b, "mean"); y    a.scatter_reduce(0, idx, b, "median")
 a.scatter_reduce(0, idx + 1, b, "amax")    a.scatter_reduce(0, idx, i, "sum")    a.scatter_reduce(0, idx, col, "sum")
 ties.detach().histc(4), ties.detach().histc(3, 0, 3), s.detach().histc(3), empty.detach().histc(2)
-double.detach().histc(), a.detach().histc(3, 1, 1)    odd.detach().histc()    a.histc(0)    a.histc(3, 2, 1)
+T.tensor([1e30]).histc(2), double.detach().histc(), a.detach().histc(3, 1, 1)
+odd.detach().histc()    a.histc(0)    a.histc(3, 2, 1)
 """)
 
 

@@ -15,6 +15,7 @@ Tensor(3).view(1, 3)    Tensor(3).zero_().copy_(x)    Tensor([1, 2]).mean()    T
 Tensor([0]).add_(0.5)    Tensor([1, 2]).requires_grad_()    nn.Linear(2, 1)(Tensor(np.ones(2)))
 nn.Linear(4, 1)(lg.cat([Tensor([1, 2]) * 2, Tensor([3, 4])])[None])    nn.Conv1d(1, 1, 1)(Tensor([[1, 2]]))
 nn.LSTM(2, 1)(Tensor([[1, 2]]))    F.cross_entropy(Tensor([1, 2]), lg.tensor(0))    F.softplus(Tensor([1]))
+1.0 - Tensor(np.zeros(2, bool))
 """)
 GIVEN_PYTORCHS = table("""
 x + theirs    theirs * x    x == theirs    x @ theirs    x[theirs.long()]    lg.cat([x, theirs])    nn.Parameter(theirs)

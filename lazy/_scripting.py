@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-__all__ = ["export", "ignore", "is_scripting", "is_tracing", "script", "unused"]
+from lazygrad import _absent
+
+__all__ = ["annotate", "export", "ignore", "is_scripting", "is_tracing", "script", "unused"]
 
 Given = TypeVar("Given")
 
@@ -27,12 +29,20 @@ def ignore(drop: Any = False, **options: Any) -> Any:
     return drop if callable(drop) else export
 
 
+def annotate(the_type: object, the_value: Given) -> Given:
+    """The value itself."""
+    return the_value
+
+
 def is_scripting() -> bool:
     """Always False: a function runs as the Python that it is."""
     return False
 
 
 is_tracing = is_scripting
+
+
+__getattr__ = _absent.lookup(__name__, "lazygrad.jit")
 
 
 def __dir__() -> list[str]:
