@@ -9,7 +9,7 @@ import math as _math
 import sys as _sys
 import typing as _typing
 
-from lazygrad import _absent, _moved
+from lazygrad import _absent, _importing, _moved, _scripting
 from lazygrad import accelerator as accelerator
 from lazygrad import amp as amp
 from lazygrad import autograd as autograd
@@ -66,12 +66,17 @@ from lazygrad.tensor.ranges import iinfo as iinfo
 from lazygrad.tensor.size import Size as Size
 
 if _typing.TYPE_CHECKING:
+    from lazygrad import backends as backends
+    from lazygrad import distributed as distributed
+    from lazygrad import distributions as distributions
     from lazygrad import nn as nn
     from lazygrad import optim as optim
     from lazygrad import utils as utils
-    from lazygrad.capture.jit import jit as jit
+    from lazygrad._jit import jit as jit
     from lazygrad.nn._mount import mount as mount
     from lazygrad.nn._web.export import export_web as export_web
+    from lazygrad.nn.functional import celu as celu
+    from lazygrad.nn.functional import selu as selu
     from lazygrad.nn.optim.grad_scaler import GradScaler as GradScaler
     from lazygrad.nn.serialization import load as load
     from lazygrad.nn.serialization import save as save
@@ -98,21 +103,26 @@ absolute, fix, ger, negative, row_stack = abs, trunc, outer, neg, vstack
 arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh = acos, acosh, asin, asinh, atan, atan2, atanh
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 
-_sys.meta_path.append(_moved.Finder())
+_absent.explain_absent_members(Tensor)
+_sys.meta_path += [_moved.Finder(), _absent.Finder()]
+_sys.modules["lazygrad.jit"] = _scripting  # for `from lazygrad.jit import script`. The attribute is the function
+_importing.import_after("einops._backends", "lazygrad._einops")
 
-_SUBMODULES = ("nn", "optim", "utils")
+_SUBMODULES = ("backends", "distributed", "distributions", "nn", "optim", "utils")
 # Importing a layer names it here. The function `tensor` then takes the place of the layer of that name.
 _LAYERS = {"backends", "capture", "codegen", "functions", "gradients", "graph", "ops", "runtime", "schedule", "tools"}
 _LATE = {
     "GradScaler": "nn.optim.grad_scaler",
     "autotune": "tools.autotune",
+    "celu": "nn.functional",
     "explain": "tools.explain",
     "export_web": "nn._web.export",
-    "jit": "capture.jit",
+    "jit": "_jit",
     "load": "nn.serialization",
     "mount": "nn._mount",
     "profile": "tools.profile",
     "save": "nn.serialization",
+    "selu": "nn.functional",
 }
 
 if not _typing.TYPE_CHECKING:

@@ -19,6 +19,7 @@ from unittest import mock
 
 import lazygrad as lg
 from lazygrad import examples
+from lazygrad._absent import AbsentMember
 
 TESTS = Path(__file__).parent.parent
 RECORD = TESTS / "public_api.json"
@@ -65,7 +66,7 @@ def describe_class(name, cls, public=()):
             found[f"{name}.{member_name}"] = describe_call(function, not isinstance(member, staticmethod))
         elif isinstance(member, property):
             found[f"{name}.{member_name}"] = ["can be set"] * bool(member.fset)
-        elif not callable(function):
+        elif not callable(function) and not isinstance(member, AbsentMember):
             found[f"{name}.{member_name}"] = []
     return found
 
@@ -124,8 +125,9 @@ def _results():
 
 def describe():
     """The whole public API as it is now."""
-    modules = [importlib.import_module(f"lazygrad{suffix}") for suffix in (*_DOCUMENTED, *_ALIASES)]
-    values = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
+    paths = [f"lazygrad{suffix}" for suffix in (*_DOCUMENTED, *_ALIASES)]
+    modules = {path: importlib.import_module(path) for path in paths}
+    values = {f"{path}.{name}": getattr(module, name) for path, module in modules.items() for name in module.__all__}
     public = {value for value in values.values() if inspect.isclass(value)}
     found = {}
     for name, value in values.items():
