@@ -1,7 +1,8 @@
 """Prints the kernel IR as WGSL, in the strict form that browsers accept.
 
 WGSL lets a compiler treat floats as real numbers: reorder sums, factor products, and assume that no value is NaN or
-infinite. So every float result goes through the prelude's `hidden`, except the multiply-adds of products and attention.
+infinite. So every float result goes through the prelude's `hidden`, except the multiply-adds of products and attention,
+and the scaling of a quantized weight on its way into one.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from lazygrad.backends.wgpu import matrices
 from lazygrad.backends.wgpu.arrays import CODECS, HOLDER, MOST_SHARED, Layout, layouts, type_name, unpacked
 from lazygrad.codegen.builder import grid
 from lazygrad.codegen.index import ceil_div
-from lazygrad.codegen.ir import WIDE_TYPES, Do, Kernel, Statement, Type, Value, walk
+from lazygrad.codegen.ir import MAY_MERGE, WIDE_TYPES, Do, Kernel, Statement, Type, Value, walk
 from lazygrad.codegen.printing import COMMON_FORMS, Forms, Printer, signed, wide_bits
 from lazygrad.codegen.target import Limits, MatrixUnit
 from lazygrad.ops.primitives import COMPARISONS, Op
@@ -151,7 +152,11 @@ class _Printer(Printer):
             lines.append(f"let {result.name}_of = {args[0]};")
             args[0] = f"{result.name}_of"
         hides = isinstance(statement.op, Op) and result.type == "f32" and result.width == 1
-        if hides and _may_cancel(statement):
+        if statement.detail is MAY_MERGE:
+            hides = False
+            if statement.op is Op.SUB:
+                args[1] = f"hidden({args[1]})"
+        elif hides and _may_cancel(statement):
             args[0] = f"hidden({args[0]})"
         expression = self._expression(statement, result, args)
         expression = f"hidden({expression})" if hides else expression

@@ -16,6 +16,7 @@ from lazygrad.codegen.ir import (
     FAULT_EXCESS,
     FAULT_INDEX,
     FAULT_SIZE,
+    MAY_MERGE,
     TRUE,
     Array,
     Do,
@@ -45,6 +46,7 @@ class Evaluator:
         self.loaded: Container[Node] = inputs
         self.results: dict[Node, Value] = {}  # this kernel's reductions, for the row at hand
         self.products: dict[tuple[Node, Expr], Value] = {}  # or those of a matvec kernel, by their position
+        self.merging: Container[Node] = ()  # float32 ops that a compiler may merge into a product's multiply-adds
         self.indices_ok: Value | None = None  # in a kernel that commits: false once a check has failed
 
     def load(self, node: Node, position: Expr) -> Value:
@@ -147,6 +149,8 @@ class Evaluator:
         code, op, type = self.code, node.op, self.working_type(node, node.dtype)
         if op is Op.WHERE:
             return code.select(*args)
+        if node in self.merging:
+            return code.op(op, *args, type=type, detail=MAY_MERGE)
         if op in (Op.MAX, Op.MIN):
             args = [code.opaque(arg) for arg in args]
         result = code.convert(args[0], type) if op is Op.CAST else code.op(op, *args, type=type)

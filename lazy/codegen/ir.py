@@ -136,6 +136,10 @@ class Do(QuickEnum):
     AWAIT_MMAS = auto()  # all but the newest `detail`
 
 
+# As the `detail` of a float op that ends in a product's multiply-add: a compiler may merge the two.
+MAY_MERGE = "may merge"
+
+
 class FragmentLayout(NamedTuple):
     """How an opaque fragment lies in shared memory."""
 

@@ -16,7 +16,7 @@ from lazygrad.codegen.columns import Columns
 from lazygrad.codegen.contraction import Contraction
 from lazygrad.codegen.index import ZERO, Expr, Index, ceil_div, power_of_two
 from lazygrad.codegen.spec import MatvecSection, MatvecSpec, Teams
-from lazygrad.codegen.target import WIDEST_LOAD, WORD, Limits
+from lazygrad.codegen.target import CHUNK, WIDEST_LOAD, WORD, Limits
 from lazygrad.graph.node import Node
 from lazygrad.ops.dtypes import float32
 from lazygrad.schedule import tiles
@@ -41,6 +41,8 @@ MANY_WORKGROUPS = 64  # for each unit; with more, even one row is worth sharing 
 MOST_SUMS, USUAL_SUMS = 64, 32  # in a thread's registers. It takes the first only to use the whole of a word
 REGISTERS = 80  # for those, and for the words of the matrix that are in flight. With more, some spill at 128 a thread
 MOST_IN_FLIGHT = 16  # words
+# The weights push a kernel's own code out of the cache, and a shader then waits for each stretch of it.
+LONGEST_CHUNK, UNPACKING = 640, 3  # operations in all, and for one weight of 8 bits or fewer
 
 
 class _Layout(NamedTuple):
@@ -158,6 +160,9 @@ class _Chooser:
         most_steps = in_flight * self.word // (columns * self.width) if self.limits.unroll else 1
         if self.is_staged:
             most_steps = min(most_steps, staged_words // (self.rows * lanes * self.width))
+        if self.limits.is_shader and not self.statistics:  # with them, the first chunk is written out beside the loop
+            per_weight = self.rows + (UNPACKING if self.width > CHUNK else 0)
+            most_steps = min(most_steps, LONGEST_CHUNK // (columns * self.width * per_weight))
         steps = ceil_div(self.words, lanes)
         chunks = ceil_div(steps, max(most_steps, 1))
         return self._with_teams(threads, lanes, leads_each, ceil_div(steps, chunks))

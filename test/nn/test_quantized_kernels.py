@@ -57,6 +57,15 @@ def test_a_layer_is_five_kernels(kind, rows):
 
 
 @pytest.mark.parametrize("kind", FORMATS)
+def test_no_weight_is_hidden_on_its_way_into_a_product(kind):
+    """That would double the work of unpacking it."""
+    layer = random_layer(nn.Linear, kind, HIDDEN, WIDTH, lg.float32, fill=False)
+    [kernel] = lg.explain(layer(given(1, WIDTH, dtype=lg.float32))).kernels
+    weights = re.findall(r"fma\(\S+, (\w+), ", kernel.source.partition("fn main")[2])
+    assert len(weights) >= 32 and not any(f"let {weight} = hidden(" in kernel.source for weight in weights)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
 def test_sixteen_rows_unpack_inside_the_product_from_wide_words(kind):
     layer = random_layer(nn.Linear, kind, HIDDEN, WIDTH, lg.bfloat16, fill=False)
     [kernel] = lg.explain(layer(given(16, WIDTH, dtype=lg.bfloat16))).kernels

@@ -17,6 +17,7 @@ A kernel has a section of workgroups for each product, or for each two that an e
 
 from __future__ import annotations
 
+from collections.abc import Container
 from copy import copy
 from functools import partial
 
@@ -30,7 +31,8 @@ from lazygrad.codegen.skeletons.combine import REDUCING_OPS, all_reduce, merge_w
 from lazygrad.codegen.spec import MatvecSection, MatvecSpec
 from lazygrad.codegen.stores import Element, Writer
 from lazygrad.graph.node import Node
-from lazygrad.ops.primitives import Op, identity
+from lazygrad.ops.dtypes import float32
+from lazygrad.ops.primitives import MOVEMENT, Op, identity
 
 UNROLLED = 8  # steps of a minor loop, where long code is quick to compile
 
@@ -117,6 +119,18 @@ class _StagedRows(_Rows):
 
 def _identity(statistic: Node) -> Value:
     return literal(identity(statistic.arg.kind, statistic.dtype), "f32")
+
+
+def _scaling(matrix: Node, loaded: Container[Node]) -> list[Node]:
+    """The float ops of a matrix that is `integers * scale`, or that less a minimum. They are most of its cost."""
+    found, node = [], matrix
+    for op in (Op.SUB, Op.MUL, Op.CAST):
+        while node.op in MOVEMENT and node not in loaded:
+            node = node.srcs[0]
+        if node.op is op and node.dtype is float32 and node not in loaded:
+            found.append(node)
+            node = node.srcs[0]
+    return found if found and found[-1].op is Op.CAST and node.dtype.kind == "int" else []
 
 
 def _forget_all_but_loads(code: Builder, statements: list[Statement]) -> None:
@@ -308,6 +322,8 @@ def write_matvec(writer: Writer, spec: MatvecSpec) -> None:
     code, sections = writer.code, spec.sections
     group, _ = code.launch(sum(section.groups for section in sections), spec.threads)
     code.in_words = set(writer.inputs.values()).difference(writer.outputs.values())
+    matrices = [product.srcs[1] for section in sections for product in section.products]
+    writer.merging = {node for matrix in matrices for node in _scaling(matrix, writer.inputs)}
     staged = code.share("rows", "f32", spec.staged_words) if spec.staged_words else None
     sums = code.share("sums", "f32", spec.sum_words)
     longest = 0
