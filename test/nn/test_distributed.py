@@ -113,6 +113,7 @@ print("done")
 """
 
 
+@pytest.mark.long
 def test_two_ranks(mpiexec):
     done = subprocess.run([*mpiexec, sys.executable, "-c", TWO_RANKS], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout.count("done")) == (0, 2), done.stderr

@@ -29,6 +29,7 @@ def test_layers_work_under_jit():
     assert [call(lg.arange(4.0) * n).tolist() for n in range(3)] == [[0, 0], [1, 5], [2, 10]]
 
 
+@pytest.mark.long
 def test_einops_may_be_imported_first():
     code = "import einops, lazygrad as lg; print(einops.reduce(lg.ones(3, device='numpy'), 'n ->', 'sum').item())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "3.0\n"

@@ -22,8 +22,8 @@ R.pad_packed_sequence(R.pack_sequence([a]), total_length=2)
 
 
 @pytest.mark.parametrize("snippet", SEQUENCES)
-def test_sequences(device, reference, snippet):
-    assert check(reference, f"R = T.nn.utils.rnn; {snippet}")
+def test_sequences(torch, snippet):
+    assert check(torch, f"R = T.nn.utils.rnn; {snippet}")
 
 
 @pytest.mark.parametrize("snippet", WRONG)

@@ -70,6 +70,7 @@ def test_kernels_grow_with_the_logarithm_of_the_length(call):
     assert len(long) < 120 and max(len(k.source) for k in long) < 3 * max(len(k.source) for k in short)
 
 
+@pytest.mark.long
 def test_under_jit(device):
     def results(x, index):
         return x.cummax(0).indices, x.logcumsumexp(0), x.scatter_reduce(0, index, x, "amax"), x.histc(3)
@@ -81,5 +82,6 @@ def test_under_jit(device):
     assert jitted(lg.full((4,), np.inf), operands[1])[3].isnan().all()
 
 
+@pytest.mark.long
 def test_a_bin_may_hold_any_number_of_elements(device):
     assert lg.ones(300_000).histc(2, 0, 1).tolist() == [0, 300_000]
