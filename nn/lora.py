@@ -13,7 +13,7 @@ import lazygrad as lg
 from lazygrad import _internal
 from lazygrad.nn import _lora_files, init
 from lazygrad.nn._lora_files import Adapter
-from lazygrad.nn.layers.computed_weight import set_weight, stored_weight
+from lazygrad.nn.layers.computed_weight import need_replaceable, set_weight, stored_weight
 from lazygrad.nn.layers.linear import Linear
 from lazygrad.nn.layers.low_rank_weight import LowRankWeight, without_adapter
 from lazygrad.nn.module import Module
@@ -46,6 +46,7 @@ def add(
         (rows, columns), device = layer.weight.shape, layer.weight.device
         a = init.kaiming_uniform_(lg.empty(rank, columns, device=device), a=math.sqrt(5))
         adapters[name] = Adapter(a, lg.zeros(rows, rank, device=device), alpha, dropout)
+    need_replaceable("lora.add", model, adapters)
     return _attach(model, adapters)
 
 
@@ -65,6 +66,7 @@ def load(model: _Model, folder: str | os.PathLike[str]) -> _Model:
     """
     earlier = _adapters("load", model)
     adapters = _lora_files.read(folder, model)
+    need_replaceable("lora.load", model, adapters)
     for name in earlier.keys() - adapters.keys():
         set_weight(model.get_submodule(name), stored_weight(earlier[name]))
     return _attach(model, adapters)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import lazygrad as lg
 from lazygrad import Tensor, _internal
-from lazygrad.nn.layers.computed_weight import set_weight, stored_weight
+from lazygrad.nn.layers.computed_weight import need_replaceable, set_weight, stored_weight
 from lazygrad.nn.layers.linear import Embedding, Linear
 from lazygrad.nn.layers.low_rank_weight import without_adapter
 from lazygrad.nn.layers.packed_weight import PackedWeight
@@ -38,6 +38,7 @@ def quantize(model: Model, type: str) -> Model:
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear | Embedding)}
     if not layers:
         raise ValueError(f"quantize: {model.__class__.__name__} has no Linear or Embedding layer")
+    need_replaceable("quantize", model, layers)
     holders = {f"{name}.weight".lstrip("."): without_adapter(layer) for name, layer in layers.items()}
     shared = _other_tensors(model, holders)
     packed: dict[Hashable, PackedWeight] = {}

@@ -6,6 +6,8 @@ identity, and layers that share the submodule stay tied. Reading `layer.weight` 
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from lazygrad import Tensor, _internal
 from lazygrad.nn import functional as F
 from lazygrad.nn.module import Module
@@ -35,6 +37,13 @@ def stored_weight(layer: Module) -> Tensor | ComputedWeight:
     """The `weight` of `layer` as it is held: a tensor, or the module that computes one."""
     computed = layer._modules.get("weight")
     return computed if isinstance(computed, ComputedWeight) else layer.weight
+
+
+def need_replaceable(action: str, model: Module, names: Iterable[str]) -> None:
+    """Called before any layer is changed, since `set_weight` would refuse these."""
+    for name in names:
+        if "weight" in model.get_submodule(name)._derived:
+            raise ValueError(f"{action}: remove the weight_norm or the parametrization of layer {name!r} first")
 
 
 def set_weight(layer: Module, weight: Tensor | ComputedWeight) -> None:

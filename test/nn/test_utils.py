@@ -96,3 +96,11 @@ def test_a_packed_batch_goes_through_a_recurrent_layer_under_jit():
     for lengths in ([1, 3], [1, 3], [1, 3], [3, 2]):
         x = lg.randn(3, 2, 2)
         assert all(map(lg.allclose, jitted(x, lengths), encode(x, lengths)))
+
+
+@pytest.mark.parametrize("change", [lambda model: lg.nn.quantize(model, "q8_0"), lg.nn.lora.add])
+def test_a_model_with_a_normed_weight_is_refused_whole(change):
+    model = lg.nn.Sequential(lg.nn.Linear(32, 32), lg.nn.utils.weight_norm(lg.nn.Linear(32, 32)))
+    with pytest.raises(ValueError, match="of layer '1' first"):
+        change(model)
+    assert isinstance(model[0].weight, lg.nn.Parameter) and model[0].weight.requires_grad
