@@ -9,7 +9,7 @@ from lazygrad._absent import advice, lookup, missing
 from lazygrad.functions.attention import scaled_dot_product_attention
 from lazygrad.functions.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
 from lazygrad.functions.gathering import embedding, gathered, one_hot
-from lazygrad.functions.padding import pad
+from lazygrad.functions.padding import framed, pad, trimmed
 from lazygrad.functions.products import contract, linear
 from lazygrad.functions.shaping import overlap_added, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
@@ -36,13 +36,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fixed", "ReportingDict", "advice", "after_backward_through", "all_or_nothing", "autocasted", "class_indices",
-    "class_loss", "contract", "device_info", "dropout", "embedding", "fresh_scalars", "gathered", "gelu", "guard",
-    "hinted", "hinting", "is_recording", "kind_of", "linear", "lock", "locked", "lookup", "map_leaves", "missing",
-    "need_countable", "need_float", "need_possible", "need_tensors", "no_collection", "normalize", "note_call",
-    "note_change", "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "pick_class",
-    "precise", "read_only", "realize_step", "realize_with_step", "release_memory", "resolve",
-    "scaled_dot_product_attention", "silu", "sliced", "storage_key", "watch", "web_bundle", "wide", "windows",
-    "writable",
+    "class_loss", "contract", "device_info", "dropout", "embedding", "framed", "fresh_scalars", "gathered", "gelu",
+    "guard", "hinted", "hinting", "is_recording", "kind_of", "linear", "lock", "locked", "lookup", "map_leaves",
+    "missing", "need_countable", "need_float", "need_possible", "need_tensors", "no_collection", "normalize",
+    "note_call", "note_change", "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad",
+    "pick_class", "precise", "read_only", "realize_step", "realize_with_step", "release_memory", "resolve",
+    "scaled_dot_product_attention", "silu", "sliced", "storage_key", "trimmed", "watch", "web_bundle", "wide",
+    "windows", "writable",
 ]  # fmt: skip
 
 

@@ -95,6 +95,7 @@ class Cut(NamedTuple):
     axis: int
     step: int = 1
     align: int = 1
+    stays: bool = False  # it may take the whole axis, and is there because at other sizes it would not
 
 
 class Window(NamedTuple):

@@ -20,6 +20,7 @@ from support.reference import Reference
 
 import lazygrad as lg
 from lazygrad.runtime import devices
+from lazygrad.runtime.gpu.launcher import KernelBackend
 from lazygrad.tensor import evaluation
 
 # Marks a test's report, which is all that reaches the summary from another process.
@@ -177,6 +178,14 @@ def _default_device():
 def _nothing_unread():
     """What earlier tests left pending must not be computed in this one, nor put off its surveys."""
     evaluation._unread = evaluation._Unread()
+
+
+@pytest.fixture(autouse=True)
+def _no_sizes_seen():
+    """The sizes of earlier tests must not make this one's plans general."""
+    for device in devices._known.values():
+        if isinstance(device._opened, KernelBackend):
+            device._opened.forget_sizes()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -58,7 +58,19 @@ class _Dispatch:
         words = np.array([0] * count + addresses, np.uint64)
         start = words.ctypes.data
         words[:count] = range(start + 8 * count, start + 16 * count, 8)
-        self.arguments = (function, kernel.groups, 1, 1, kernel.threads, 1, 1, dynamic_bytes(kernel), stream, start, 0)
+        self.arguments: tuple[Any, ...] = (
+            function,
+            kernel.groups,
+            1,
+            1,
+            kernel.threads,
+            1,
+            1,
+            dynamic_bytes(kernel),
+            stream,
+            start,
+            0,
+        )
         self.keeps = words, module, parameters
 
 
@@ -134,6 +146,12 @@ class CudaBackend(KernelBackend):
         addresses = [*(memory.handle for memory in buffers), self._fault][: len(kernel.buffers)]
         addresses += [parameters.handle + offset] if kernel.scalars else []
         return _Dispatch(compiled, addresses, self._stream, parameters)
+
+    def with_grid(self, dispatch: _Dispatch, groups: int) -> _Dispatch:
+        result = object.__new__(_Dispatch)
+        function, _, *others = dispatch.arguments
+        result.arguments, result.keeps = (function, groups, *others), dispatch.keeps
+        return result
 
     def _launch(self, dispatches: Sequence[_Dispatch], is_first: bool = True) -> None:
         """A launch can run out of memory, when the driver has to enlarge the threads' stacks."""

@@ -133,6 +133,10 @@ class WgpuBackend(KernelBackend):
             raise self._queue.failure(error, f"bind the buffers of {kernel.name}") from None
         return self._queue.calls.dispatch(pipeline, group, *grid(kernel.groups))
 
+    def with_grid(self, dispatch: Dispatch, groups: int) -> Dispatch:
+        pipeline_handle, bind_group_handle, _, _, pipeline, bind_group = dispatch
+        return Dispatch(pipeline_handle, bind_group_handle, *grid(groups), pipeline, bind_group)
+
     def submit(self, batch: Batch) -> Callable[[], Any] | None:
         queue = self._queue
         if batch.parameters:

@@ -8,14 +8,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.capture.call import Call, filled
-from lazygrad.capture.guards import Guards
+from lazygrad.capture.kept import MAX_SIZES, Kept, Variant
 from lazygrad.capture.reach import Reach
-from lazygrad.capture.replay import Recording
 from lazygrad.capture.signature import is_trainable, signature
-from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.lock import lock
 from lazygrad.runtime.cell import watching
 from lazygrad.runtime.compute import no_collection
@@ -26,17 +24,10 @@ from lazygrad.tensor.tape import mode
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-MAX_SIGNATURES, MAX_VARIANTS = 64, 8
 PATIENCE = 10  # recordings in a row before a warning
 
 
-class _Variant(NamedTuple):
-    guards: Guards
-    recording: Recording
-    layout: Any
-
-
-def _replay(variants: list[_Variant], tensors: list[Tensor]) -> tuple[Any, list[Tensor]] | None:
+def _replay(variants: list[Variant], tensors: list[Tensor]) -> tuple[Any, list[Tensor]] | None:
     for guards, recording, layout in variants:
         outputs = recording.replay(tensors) if guards.hold() else None
         if outputs is not None:
@@ -47,10 +38,11 @@ def _replay(variants: list[_Variant], tensors: list[Tensor]) -> tuple[Any, list[
 class _Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.variants: BoundedCache[Hashable, list[_Variant]] = BoundedCache(MAX_SIGNATURES)
+        self.kept = Kept()
         # Modules that the function has called, and that a search from it does not find.
         self.hidden: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.misses = 0
+        self.missed_sizes: set[Hashable] = set()  # since the last replay
         self.last_arguments: dict[str, Hashable] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -60,28 +52,37 @@ class _Jitted:
         shapes = signature((args, kwargs) if kwargs else args, tensors)
         key = shapes, bool(kwargs), mode.enabled, mode.autocast
         with lock:
-            variants = self.variants.get(key) or []
+            variants = self.kept.get(key)
             replayed = _replay(variants, tensors)
             if replayed is not None:
                 self.misses = 0
+                self.missed_sizes.clear()
                 return filled(*replayed)
             cause = self.cause_of_miss(variants, args, kwargs)
-            self.drop_stale()
+            self.kept.drop_stale()  # before the function runs, which may need their memory
             with no_collection():
-                result, obstacle = self.record(key, args, kwargs, tensors)
+                result, variant, obstacle = self.record(args, kwargs, tensors)
+            if variant is not None:
+                self.kept.add(key, variant)
+            if self.is_new_size(variant, tensors):
+                return result
         self.misses += 1
         if self.misses == PATIENCE:
             name = getattr(self.function, "__name__", type(self.function).__name__)
             warnings.warn(f"jit has recorded {name} {PATIENCE} times in a row, since {obstacle or cause}", stacklevel=3)
         return result
 
-    def drop_stale(self) -> None:
-        """Before the function runs, since a stale recording may hold a whole optimizer."""
-        for variants in self.variants.values():
-            variants[:] = [variant for variant in variants if variant.guards.may_hold_again()]
+    def is_new_size(self, variant: Variant | None, tensors: list[Tensor]) -> bool:
+        """Whether a recording was only the first at its sizes, which is no cause for a warning until there are many."""
+        if variant is None or not variant.recording.shares_its_plan or len(self.missed_sizes) == MAX_SIZES:
+            return False
+        sizes = mode.enabled, *[tensor._shape for tensor in tensors]
+        is_new = sizes not in self.missed_sizes
+        self.missed_sizes.add(sizes)
+        return is_new
 
-    def record(self, key: Hashable, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[Any, str | None]:
-        """The function's result, and why the call cannot be replayed if it cannot."""
+    def record(self, args: Any, kwargs: Any, tensors: list[Tensor]) -> tuple[Any, Variant | None, str | None]:
+        """The function's result, and its recording or else why the call cannot be replayed."""
         reach = Reach()
         reach.search(self.function, args, kwargs, list(self.hidden.values()))
         call = Call(self.function, args, kwargs, tensors)
@@ -89,17 +90,15 @@ class _Jitted:
         hidden = {id(module): module for module in call.recorder.modules.values() if not reach.has_seen(module)}
         self.hidden.update(hidden)
         if obstacle is not None or hidden:
-            return filled(call.layout, call.run_once()), obstacle or "each call uses a module that is new"
+            return filled(call.layout, call.run_once()), None, obstacle or "each call uses a module that is new"
         for read, (path, value) in call.recorder.guards.items():
             guards.add_computed(path, read, value)
         guards.add_unchanged("a tensor that it closes over", call.recorder.closed_over)
         guards.add("the default device", chosen_default)
         recording, outputs = call.into_recording()
-        variants = self.variants.get(key) or []
-        self.variants.put(key, [_Variant(guards, recording, call.layout), *variants][:MAX_VARIANTS])
-        return filled(call.layout, outputs), None
+        return filled(call.layout, outputs), Variant(guards, recording, call.layout), None
 
-    def cause_of_miss(self, variants: list[_Variant], args: Any, kwargs: Any) -> str:
+    def cause_of_miss(self, variants: list[Variant], args: Any, kwargs: Any) -> str:
         named = {f"argument {i + 1}": value for i, value in enumerate(args)} | kwargs
         with suppress(TypeError, ValueError):  # some callables have no signature
             named = inspect.signature(self.function).bind(*args, **kwargs).arguments

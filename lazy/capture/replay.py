@@ -17,7 +17,7 @@ from lazygrad.graph.ownership import is_shared
 from lazygrad.graph.program import in_order, linearize
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
-from lazygrad.runtime.backend import Buffer
+from lazygrad.runtime.backend import Buffer, Executable
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.compute import compute
 from lazygrad.runtime.devices import Device
@@ -57,6 +57,7 @@ class Recording:
         self._outputs = range(len(outputs))
         program, nodes = linearize(distinct_roots(results))
         program = mark_32_bit_steps(program, nodes, trust_data=False)
+        self.steps = len(nodes)
         self._checks = self._faults.defers_checks(nodes)
 
         owner = {unshaped(recorder.inputs[cell]): i for i, cell in enumerate(cells)}
@@ -90,8 +91,16 @@ class Recording:
         for cell, node in recorder.inputs.items():
             cell.node = node
         with Transaction(self._undos):
-            self._executable = device._backend.executable(replace(program, held=frozenset(held)))
-        self._overwritten = [(position, self._inputs[position]) for position in self._executable.overwrites]
+            self._use(device._backend.executable(replace(program, held=frozenset(held))))
+
+    def _use(self, executable: Executable) -> None:
+        self._executable = executable
+        self._overwritten = [(position, self._inputs[position]) for position in executable.overwrites]
+
+    @property
+    def shares_its_plan(self) -> bool:
+        """With recordings for other sizes."""
+        return self._executable.is_general
 
     def first_run(self, cells: list[Cell], arguments: Sequence[Tensor]) -> list[Tensor]:
         with Uninterrupted():
@@ -104,6 +113,8 @@ class Recording:
         cells = self._binding.bind(arguments)
         if cells is None:
             return None
+        if self._executable.is_general:
+            self._use(self._executable.renewed())
         nodes = self._load(cells, arguments)
         if self._faults.unsettled_taint(map(nodes.__getitem__, self._trusted)):
             return None  # it would write what may have come from a bad index

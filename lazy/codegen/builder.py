@@ -9,6 +9,7 @@ from typing import Any
 from lazygrad.codegen.index import ZERO, Atom, Expr, ceil_div, variable
 from lazygrad.codegen.ir import FALSE, GROUP, THREAD, TRUE, Array, Do, Statement, Type, Value, literal, type_of
 from lazygrad.codegen.target import WIDEST_LOAD, WORD, Limits
+from lazygrad.graph.sizes import surely_less, varies
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import COMPARISONS, Op
 
@@ -28,7 +29,7 @@ def grid(groups: int) -> tuple[int, int]:
 
 def _has_known_lane(position: Expr) -> bool:
     """Whether a position is a multiple of four plus a constant, and so always the same lane of a vector."""
-    return not (position % 4).terms
+    return (position % 4).is_number
 
 
 def _has_vectors(array: Array) -> bool:
@@ -52,7 +53,7 @@ class Builder:
 
     def launch(self, groups: int, threads: int) -> tuple[Expr, Expr]:
         """Fix the launch's size, and give the workgroup's number and the thread's."""
-        self.groups, self.threads = groups, threads
+        self.groups, self.threads = groups, int(threads)
         if groups > MAX_GRID:
             with self.when(self.op(Op.LE, literal(groups), GROUP)):
                 self.do(Do.RETURN)
@@ -172,6 +173,8 @@ class Builder:
                 total = term
             else:
                 total = self.op(Op.ADD if factor > 0 else Op.SUB, total or literal(0), term, name="i")
+        if varies(expr.const):  # whatever its sign, since parameters wrap too
+            return literal(expr.const) if total is None else self.op(Op.ADD, total, literal(expr.const), name="i")
         if total is None:
             return literal(expr.const % (1 << 32))
         if expr.const:
@@ -181,6 +184,11 @@ class Builder:
     def _atom(self, atom: Atom) -> Value:
         if atom.kind == "var":
             return self._variables[atom.number]
+        if atom not in self.known and atom.kind == "mod" and varies(atom.number):
+            # Dividing by a parameter is slow, and the quotient is mostly needed too.
+            dividend, divisor = self.index(atom.inner), literal(atom.number)
+            whole = self.op(Op.MUL, self.op(Op.DIV, dividend, divisor, name="i"), divisor, name="i")
+            self.known[atom] = self.op(Op.SUB, dividend, whole, name="i")
         if atom not in self.known:
             op = Op.DIV if atom.kind == "div" else Op.REM
             self.known[atom] = self.op(op, self.index(atom.inner), literal(atom.number), name="i")
@@ -189,9 +197,9 @@ class Builder:
 
     def below(self, expr: Expr, count: int) -> Value:
         """Whether 0 <= expr < count."""
-        if expr.low >= 0 and expr.high < count:
+        if surely_less(-1, expr.low) and surely_less(expr.high, count):
             return TRUE
-        if expr.high < 0 or expr.low >= count:
+        if surely_less(expr.high, 0) or surely_less(count - 1, expr.low):
             return FALSE
         if count % 4 == 0 and _has_known_lane(expr):
             return self.below(expr // 4, count // 4)
@@ -209,7 +217,7 @@ class Builder:
     # Memory
 
     def share(self, name: str, type: Type, size: int) -> Array:
-        self.shared.append(Array(f"{name}{len(self.shared)}", _SHARED_DTYPES[type], size, shared=True))
+        self.shared.append(Array(f"{name}{len(self.shared)}", _SHARED_DTYPES[type], int(size), shared=True))
         return self.shared[-1]
 
     def load(self, array: Array, position: Expr, width: int = 1) -> Value:
@@ -222,7 +230,7 @@ class Builder:
         """An element that does not change before it is used. Four neighbours share one vector load."""
         if array.dtype.itemsize < WORD and array in self.in_words:
             count = WIDEST_LOAD // array.dtype.itemsize
-            if position.terms and not (position % count).terms:
+            if position.terms and (position % count).is_number:
                 return self._unpacked(array, position // count, (position % count).const)
         if _has_vectors(array) and position.terms and _has_known_lane(position):
             return self._load_once(array, position // 4, 4).at((position % 4).const)
@@ -285,14 +293,16 @@ class Builder:
     def loop(self, count: int, stop: Value | None = None, start: Value | None = None) -> Iterator[Expr]:
         """Count up to `count`, or over the part of that range that `start` and `stop` give."""
         counter = self._named("step", "u32")
+        outer_repeats = self._repeats
         self._repeats *= count
         self.loop_steps += self._repeats
         with self._block(Do.LOOP, counter, (start or literal(0), stop or literal(count))):
             yield self.variable(counter, count)
-        self._repeats //= count
+        self._repeats = outer_repeats
 
     def repeat(self, count: int, body: Callable[[Expr], None], unroll: int) -> None:
         """Run `body` for each number below `count`, with up to `unroll` copies of it written out."""
+        count = int(count)
         divisors = [n for n in range(1, min(unroll, count) + 1) if count % n == 0]
         copies = max(divisors, default=1)
         if copies == count:

@@ -22,6 +22,7 @@ from collections.abc import Iterator, Sequence
 from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.ir import Array, Do, Statement, Value, literal, walk
 from lazygrad.codegen.target import WORD
+from lazygrad.graph.sizes import varies
 from lazygrad.ops.primitives import Op
 
 
@@ -40,7 +41,7 @@ class _Load:
 
     def start(self, code: Builder) -> None:
         (_, _, (position,), array, _), result = self.statement, self.result
-        if self.is_conditional and not position.is_literal:
+        if self.is_conditional and (not position.is_literal or varies(position.number)):
             position = code.op(Op.MIN, position, literal((array.size - 1) // result.width), name="i")
         loaded = code.fresh(Do.LOAD, position, type=result.type, width=result.width, detail=array)
         code.assign(result._replace(mutable=True), loaded)

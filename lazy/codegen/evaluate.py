@@ -29,6 +29,7 @@ from lazygrad.codegen.precision import working_dtype
 from lazygrad.codegen.target import CHUNK, WORD
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import slice_starts
+from lazygrad.graph.sizes import varies
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.ops.shapes import Shape
@@ -162,7 +163,7 @@ class Evaluator:
     def position(self, value: Value, count: int) -> Expr:
         """An integer from the data as an index expression. It is clamped: no data can make a kernel leave a buffer."""
         code = self.code
-        if value.is_literal:
+        if value.is_literal and not varies(value.number):
             return Expr(min(max(int(value.number), 0), count - 1))
         unsigned = value if value.type == "u32" else code.op(Op.BITCAST, value, type="u32", name="i")
         return code.variable(code.op(Op.MIN, unsigned, literal(count - 1), name="i"), count)

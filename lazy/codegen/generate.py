@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import cast
+
 from lazygrad.codegen import spec as specs
 from lazygrad.codegen.builder import Builder, prune
-from lazygrad.codegen.ir import FAULT, Array, Kernel
+from lazygrad.codegen.ir import FAULT, Array, Do, Kernel, Statement, Value, walk
 from lazygrad.codegen.skeletons.attention.blocks import Block
 from lazygrad.codegen.skeletons.attention.one_token import write_one_token
 from lazygrad.codegen.skeletons.attention.passes import write_attention
@@ -22,6 +25,7 @@ from lazygrad.codegen.skeletons.tensor_cores.opaque.matmul import write_opaque_m
 from lazygrad.codegen.stores import Writer, parameter_words
 from lazygrad.codegen.target import Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import varies
 
 
 def _write_skeleton(writer: Writer, skeleton: specs.SkeletonSpec) -> None:
@@ -61,6 +65,18 @@ def _arrays(spec: specs.KernelSpec) -> dict[Node, Array]:
     return arrays | {node: Array(f"out{i}", node.dtype, node.size) for i, node in enumerate(others)}
 
 
+def _with_named_sizes(body: Sequence[Statement], names: dict[Value, Value]) -> list[Statement]:
+    """`body`, with a name in place of each literal that is a run-time size. It adds those to `names`."""
+
+    def named(value: Value) -> Value:
+        return names.setdefault(value, Value(f"size{len(names)}", value.type)) if varies(value.number) else value
+
+    return [
+        Statement(op, result, tuple(map(named, args)), detail, _with_named_sizes(inner, names) if inner else ())
+        for op, result, args, detail, inner in body
+    ]
+
+
 def generate(spec: specs.KernelSpec, limits: Limits) -> Kernel:
     code, arrays = Builder(limits), _arrays(spec)
     _write_skeleton(Writer(code, spec, arrays), spec.skeleton)
@@ -71,13 +87,19 @@ def generate(spec: specs.KernelSpec, limits: Limits) -> Kernel:
     buffers = list(arrays.values())
     if spec.has_checks or spec.has_commits:
         buffers.append(FAULT)
+    body, scalars = prune(code.body, set()), sum(map(parameter_words, spec.scalars))
+    sizes: dict[Value, Value] = {}
+    if any([varies(arg.number) for statement in walk(body) for arg in statement.args if not arg.name]):
+        body = _with_named_sizes(body, sizes)
+        body[:0] = [Statement(Do.SCALAR, name, (), word) for word, name in enumerate(sizes.values(), scalars)]
     return Kernel(
         name=f"check_indices_{spec.name}" if spec.checks_only else spec.name,
         buffers=tuple(buffers),
         shared=tuple(code.shared),
-        scalars=sum(map(parameter_words, spec.scalars)),
+        scalars=scalars + len(sizes),
         threads=code.threads,
         groups=code.groups,
-        body=prune(code.body, set()),
+        body=body,
         flops=spec.flops,
+        sizes=tuple(cast(int, size.number) for size in sizes),
     )

@@ -2,16 +2,18 @@
 
 An expression is a constant plus multiples of atoms, and an atom is a variable, a quotient or a remainder. Atoms
 are never negative. Division rounds down, as in Python, and every rule here holds for any integers.
+Any number here may be a `Size`, and a rule then applies only if it does at every size.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
-from math import gcd, prod
+from math import prod
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
+from lazygrad.graph.sizes import common_factor, current, fingerprint, rising, surely_less, varies
 from lazygrad.ops.shapes import Shape
 
 _ORDER = attrgetter("order")
@@ -27,13 +29,14 @@ class Atom:
         self.kind, self.inner, self.number, self.high = kind, inner, number, high
         # Atoms of older variables sort first, so that sums in a loop begin with what the loop does not change.
         newest = max((atom.order[0] for atom, _ in inner.terms), default=number)
-        digest = hash((kind == "div", number, high, inner.const, *[(atom.order, k) for atom, k in inner.terms]))
+        terms = [(atom.order, fingerprint(k)) for atom, k in inner.terms]
+        digest = hash((kind == "div", *map(fingerprint, (number, high, inner.const)), *terms))
         self.order: tuple[int, int] = (newest, digest)
 
     def __repr__(self) -> str:
         if self.kind == "var":
-            return f"v{self.number}"
-        return f"({self.inner}) {'//' if self.kind == 'div' else '%'} {self.number}"
+            return f"v{self.number!r}"
+        return f"({self.inner}) {'//' if self.kind == 'div' else '%'} {self.number!r}"
 
 
 Terms = tuple[tuple[Atom, int], ...]  # each atom with its factor
@@ -61,6 +64,11 @@ class Expr:
                     self.low += factor * atom.high
         return self
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is known when the kernel is written."""
+        return not self.terms and not varies(self.const)
+
     def __add__(self, other: Expr | int) -> Expr:
         return _sum(self, other)
 
@@ -77,7 +85,7 @@ class Expr:
         return ZERO if divisor == 1 else _divide(self, divisor).remainder
 
     def __repr__(self) -> str:
-        return " + ".join([*(f"{factor}*({atom})" for atom, factor in self.terms), str(self.const)])
+        return " + ".join([*(f"{factor!r}*({atom})" for atom, factor in self.terms), str(self.const)])
 
 
 _atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
@@ -115,7 +123,7 @@ def _atom(kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: in
 @lru_cache(maxsize=_CACHED)
 def variable(number: int, count: int) -> Expr:
     """A variable that takes the values below `count`."""
-    return _atom("var", ZERO, number, count - 1) if count > 1 else ZERO
+    return ZERO if surely_less(count, 2) else _atom("var", ZERO, number, count - 1)
 
 
 def _split(x: Expr, divisor: int) -> tuple[Expr, Expr]:
@@ -141,13 +149,16 @@ def _lone_atom(x: Expr) -> Atom | None:
 
 @lru_cache(maxsize=_CACHED)
 def _divide(x: Expr, divisor: int) -> _Division:
+    if not x.terms:
+        return _Division(Expr(x.const // divisor), Expr(x.const % divisor))
     whole, rest = _split(x, divisor)
-    if rest.high < divisor:
+    if surely_less(rest.high, divisor):
         return _Division(whole, rest)
     # Low digits that can never carry pass through: (4*a + 3) // 8 is a // 2.
-    for unit in sorted({gcd(factor, divisor) for _, factor in rest.terms} - {1}, reverse=True):
+    units = dict.fromkeys([common_factor(factor, divisor) for _, factor in rest.terms])
+    for unit in sorted([unit for unit in units if unit != 1], key=current, reverse=True):
         upper, lower = _split(rest, unit)
-        if lower.high < unit:
+        if surely_less(lower.high, unit):
             return _Division(whole + upper // (divisor // unit), upper % (divisor // unit) * unit + lower)
     atom = _lone_atom(rest)
     # Two divisions become one: (a // 4 + 1) // 8 is (a + 4) // 32.
@@ -192,9 +203,9 @@ def flatten(index: Index, shape: Shape) -> Expr:
 @lru_cache(maxsize=_CACHED)
 def unflatten(flat: Expr, shape: Shape) -> Index:
     """The index at a row-major position, which must lie inside `shape`."""
-    index, stride, outer = [], prod(shape), 1
-    for size in shape:
-        stride //= size
+    index, outer = [], 1
+    for axis, size in enumerate(shape):
+        stride = prod(shape[axis + 1 :])
         if size == 1:
             index.append(ZERO)
         elif outer == 1:  # the first axis that varies cannot wrap around
@@ -213,10 +224,12 @@ def reshape(index: Index, shape: Shape, target: Shape) -> Index:
     while len(result) < len(target):
         stop = len(result) + 1
         while (have := prod(shape[start:end])) != (want := prod(target[len(result) : stop])):
-            if have < want:
+            if end < len(shape) and (current(have) < current(want) or stop == len(target)):
                 end += 1
-            else:
+            elif stop < len(target):
                 stop += 1
+            else:  # the runs are all that is left of both shapes, so their sizes are equal, if not in form
+                break
         result += unflatten(flatten(index[start:end], shape[start:end]), target[len(result) : stop])
         start = end
     return tuple(result)
@@ -246,7 +259,7 @@ def replaced(index: Index, axis: int, position: Expr) -> Index:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(a: int, multiple: int) -> int:
@@ -254,8 +267,10 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def power_of_two(at_least: int) -> int:
+    if varies(at_least):
+        return rising(power_of_two, at_least)
     return 1 << max(at_least - 1, 0).bit_length()
 
 
 def log2(power: int) -> int:
-    return power.bit_length() - 1
+    return rising(log2, power) if varies(power) else power.bit_length() - 1

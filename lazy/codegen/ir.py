@@ -182,7 +182,7 @@ class Kernel:
     groups: int
     body: Sequence[Statement]
     flops: int = 0  # of products and attention alone
-    constants: tuple[int, ...] = ()  # the last of the parameters, which are the same at each launch
+    sizes: tuple[int, ...] = ()  # the last of the parameters: the run-time sizes that it needs, a word each
 
     @cached_property
     def length(self) -> int:

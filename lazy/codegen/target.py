@@ -61,4 +61,4 @@ class Limits:
 
     def segments(self, nbytes: int) -> int:
         """How many bindings a buffer takes."""
-        return 1 if nbytes <= self.binding_bytes else ceil_div(nbytes, self.binding_bytes)
+        return 1 if nbytes <= self.binding_bytes else int(ceil_div(nbytes, self.binding_bytes))

@@ -42,6 +42,27 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     return _cut(_filled(input, grown, value) if mode == "constant" else _extended(input, grown, mode), widths)
 
 
+def _has_plans_for_many_sizes(input: Tensor) -> bool:
+    return not input._cell.device._backend.is_host
+
+
+def trimmed(input: Tensor, axis: int, start: int, length: int) -> Tensor:
+    """`sliced`, where that is the whole axis at some sizes and not at others. The graph has one form for them all."""
+    staying = (axis,) if _has_plans_for_many_sizes(input) else ()
+    return input._viewed(Slice(shapes.resized(input._shape, axis, length), ((axis, start, 1),), True, staying))
+
+
+def framed(input: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    """`pad` of the last axes, by amounts whose signs change with the sizes. The graph has one form for them all."""
+    first = len(input._shape) - len(widths)
+    grown = [(0, 0)] * first + [(max(before, 0), max(after, 0)) for before, after in widths]
+    need_possible("pad", tuple([sum(amounts, size) for size, amounts in zip(input._shape, grown, strict=True)]))
+    input = _filled(input, grown, value, tuple(range(first, len(grown))) if _has_plans_for_many_sizes(input) else ())
+    for axis, (before, after) in enumerate(widths, first):
+        input = trimmed(input, axis, max(-before, 0), input._shape[axis] + min(before, 0) + min(after, 0))
+    return input
+
+
 def _cut(input: Tensor, widths: list[tuple[int, int]]) -> Tensor:
     """Without the elements that negative widths take off."""
     for axis, (before, after) in enumerate(widths):
@@ -53,10 +74,10 @@ def _cut(input: Tensor, widths: list[tuple[int, int]]) -> Tensor:
     return input
 
 
-def _filled(input: Tensor, widths: list[tuple[int, int]], value: float | None) -> Tensor:
+def _filled(input: Tensor, widths: list[tuple[int, int]], value: float | None, staying: tuple[int, ...] = ()) -> Tensor:
     fill = matching("pad", ZERO if value is None else value, input)
-    result = wrap(build.pad(input._node(), widths, fill._node()), input._cell.device)
-    inside = Slice(input._shape, tuple([(axis, before, 1) for axis, (before, _) in enumerate(widths)]), fixed=True)
+    result = wrap(build.pad(input._node(), widths, fill._node(), staying), input._cell.device)
+    inside = Slice(input._shape, tuple([(axis, before, 1) for axis, (before, _) in enumerate(widths)]), True, staying)
     return record(result, (input, Tensor._viewed, inside))
 
 

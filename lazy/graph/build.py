@@ -7,13 +7,14 @@ node with elements ever reads a node without.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from lazygrad.graph.lock import lock
 from lazygrad.graph.node import UNCHECKED, Node, unshaped
+from lazygrad.graph.sizes import varies
 from lazygrad.ops import dtypes, shapes
 from lazygrad.ops.dtypes import DType, Number
 from lazygrad.ops.primitives import (
@@ -39,12 +40,16 @@ class Span(NamedTuple):
 
     An int start is a plan parameter. Pass `const(...)` for one that follows from the shapes alone, or any other
     0-d integer node for one that is on the device.
+
+    A span of a whole axis is left out, unless it `stays`. That gives a graph one form for all sizes, where only some
+    need the span, so that they can share a plan.
     """
 
     axis: int
     start: int | Node
     length: int
     step: int = 1
+    stays: bool = False
 
 
 def _exact(value: Number, dtype: DType) -> Number:
@@ -58,7 +63,7 @@ def _exact(value: Number, dtype: DType) -> Number:
         return bool(value)
     if not dtypes.lowest(dtype) <= value <= dtypes.highest(dtype):
         raise OverflowError(f"{value} does not fit {dtype.name}")
-    return int(value)
+    return value if varies(value) else int(value)
 
 
 def scalar(value: Number, dtype: DType) -> Node:
@@ -174,8 +179,8 @@ def flip(x: Node, axes: tuple[int, ...]) -> Node:
 def _cuts(shape: Shape, spans: Sequence[Span]) -> tuple[tuple[Cut, ...], list[Node], Shape]:
     """The arg, the start operands and the shape of a slice."""
     cuts, starts, sliced = [], [], list(shape)
-    for axis, start, length, step in spans:
-        if length == shape[axis] and (isinstance(start, int) or start.op is Op.CONST):
+    for axis, start, length, step, stays in spans:
+        if length == shape[axis] and not stays and (isinstance(start, int) or start.op is Op.CONST):
             continue
         align = 1
         if isinstance(start, int):
@@ -183,7 +188,7 @@ def _cuts(shape: Shape, spans: Sequence[Span]) -> tuple[tuple[Cut, ...], list[No
             if start % VECTOR == 0 and length % VECTOR == 0 and math.prod(shape[axis + 1 :]) % VECTOR:
                 align = VECTOR
             start = scalar(start, dtypes.int32)
-        cuts.append(Cut(axis, step if length > 1 else 1, align))
+        cuts.append(Cut(axis, step if length > 1 else 1, align, stays))
         starts.append(reshape(start, ()))
         sliced[axis] = length
     return tuple(cuts), starts, tuple(sliced)
@@ -204,10 +209,13 @@ def update(base: Node, value: Node, spans: Sequence[Span]) -> Node:
     return Node(Op.UPDATE, (base, value, *starts), cuts, base.shape, base.dtype) if value.size else base
 
 
-def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node) -> Node:
-    """`x` with (before, after) elements of `fill` around each axis."""
+def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node, staying: Container[int] = ()) -> Node:
+    """`x` with (before, after) elements of `fill` around each axis. The spans on the axes in `staying` stay."""
     shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
-    spans = [Span(axis, const(before, dtypes.int32), x.shape[axis]) for axis, (before, _) in enumerate(widths)]
+    spans = [
+        Span(axis, const(before, dtypes.int32), x.shape[axis], 1, axis in staying)
+        for axis, (before, _) in enumerate(widths)
+    ]
     return update(expand(fill, shape), x, spans)
 
 

@@ -63,6 +63,11 @@ class Executable(ABC):
     outputs: tuple[int, ...]  # the steps whose values `run` returns: the roots in order, then others worth keeping
     overwrites: tuple[int, ...]  # the positions in `inputs` of the buffers that `run` may use up
     weight = 0  # the statements of its kernels
+    is_general = False  # whether it runs a plan that serves other sizes too
+
+    def renewed(self) -> Executable:
+        """What to run in place of a general one from now on: itself, until its sizes have earned their own plan."""
+        return self
 
     @abstractmethod
     def run(self, inputs: Sequence[Buffer], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
@@ -92,7 +97,8 @@ class Backend(ABC):
         executable = self._plans.get(program)
         if executable is None:
             executable = self.compile(program)
-            self._plans.put(program, executable, weight=len(program.steps) + executable.weight + 100)
+            if not executable.is_general:
+                self._plans.put(program, executable, weight=len(program.arities) + executable.weight + 100)
         return executable
 
     def flush(self) -> None:  # noqa: B027 - most backends hold nothing back

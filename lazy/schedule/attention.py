@@ -12,6 +12,7 @@ from lazygrad.codegen.spec import AttentionSpec, Blocking, OneTokenSpec
 from lazygrad.codegen.target import WORD, Limits, MatrixUnit
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import attention_operands
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.dtypes import float16
 from lazygrad.ops.primitives import AttentionOperands
 from lazygrad.schedule.contraction import narrow_dtype
@@ -54,7 +55,7 @@ def widest_head(limits: Limits) -> int:
 
 def _widths(operands: AttentionOperands[Node]) -> tuple[int, int]:
     """Of a row of q or k, and of a row of v or d_out."""
-    return operands.q.shape[-1], operands.v.shape[-1]
+    return int(operands.q.shape[-1]), int(operands.v.shape[-1])
 
 
 def _plain(node: Node, limits: Limits) -> AttentionSpec:
@@ -95,7 +96,7 @@ def _on_tensor_cores(node: Node, limits: Limits) -> AttentionSpec | None:
         return _on_opaque_fragments(node, limits.matrix_unit, limits)
     # Registers set the limit: a wide head has more sums for each owned row, and a gradient more for each score.
     _, _, owned_count, *_ = node.shape
-    rows = 4 if max(widths) <= NARROW_HEAD and owned_count > SMALL_BLOCK else 2
+    rows = 4 if max(widths) <= NARROW_HEAD and usual(owned_count) > SMALL_BLOCK else 2
     streamed = 8 if node.arg.is_gradient else 16
     blocking = Blocking(TENSOR_CORE_THREADS, rows, streamed, ROW_LANES)
     lines = blocking.block + STREAMED_COPIES * blocking.step
@@ -105,7 +106,7 @@ def _on_tensor_cores(node: Node, limits: Limits) -> AttentionSpec | None:
 
 def _for_one_token(node: Node, limits: Limits) -> OneTokenSpec:
     operands = attention_operands(node)
-    (batches, heads, queries, _), (_, _, keys, _) = operands.q.shape, operands.k.shape
+    (batches, heads, queries, _), (_, _, keys, _) = map(usual, operands.q.shape), map(usual, operands.k.shape)
     lanes = min(LANES, limits.subgroup, power_of_two(ceil_div(max(_widths(operands)), 4)))
     in_flight = IN_FLIGHT if limits.unroll and batches * heads * queries <= limits.units else IN_FLIGHT // 2
     keys_each = max(1, in_flight // max(vectors_each(operands.q, lanes), vectors_each(operands.v, lanes)))
@@ -122,7 +123,7 @@ def _for_one_token(node: Node, limits: Limits) -> OneTokenSpec:
 
 def _has_few_queries(node: Node) -> bool:
     _, _, queries, _ = attention_operands(node).q.shape
-    return queries <= FEW_QUERIES
+    return usual(queries) <= FEW_QUERIES
 
 
 def loops_in_step(node: Node) -> bool:
@@ -140,7 +141,7 @@ def attention_flops(node: Node) -> int:
     operands = attention_operands(node)
     (batches, heads, queries, _), (_, _, keys, _) = operands.q.shape, operands.k.shape
     pairs = batches * heads * queries * keys
-    if node.arg.causal != "no" and queries >= keys:
+    if node.arg.causal != "no" and usual(queries) >= usual(keys):
         pairs //= 2
     q_width, v_width = _widths(operands)
     multiply_adds = q_width + v_width  # for a pair's score, and for its share of the result or its weight's gradient

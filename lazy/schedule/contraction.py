@@ -20,6 +20,7 @@ from lazygrad.codegen.target import Limits
 from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import written_value
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.dtypes import DType, float32, float64
 from lazygrad.ops.primitives import MOVEMENT, Op
 from lazygrad.schedule.inlining import widens
@@ -139,4 +140,6 @@ def is_in_vectors(product: Contraction, operand: Node, axes: Axes, along_k: bool
 def problem_of(node: Node, in_memory: InMemory, limits: Limits) -> Problem:
     product, (a, b) = node.arg, node.srcs
     along_k = runs_along_k(product, a, product.m, in_memory), runs_along_k(product, b, product.n, in_memory)
-    return Problem(product.sizes, along_k, narrow_dtype(a, b), node.dtype is float64 and limits.float64)
+    return Problem(
+        tuple(map(usual, product.sizes)), along_k, narrow_dtype(a, b), node.dtype is float64 and limits.float64
+    )

@@ -8,6 +8,7 @@ from enum import IntEnum
 from lazygrad.codegen.contraction import is_contraction
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import attention_operands
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.primitives import ELEMENTWISE, MOVEMENT, Op
 from lazygrad.schedule.inlining import widens
 
@@ -27,7 +28,7 @@ SHORT_SIDE = 128  # of a product: one or two tiles
 
 
 def _repeated_if_smaller(src: Node, size: int) -> Demand:
-    return REPEATED if src.size < size else ONCE
+    return REPEATED if usual(src.size) < usual(size) else ONCE
 
 
 def _demands_on_operands(node: Node) -> list[Demand]:
@@ -36,7 +37,7 @@ def _demands_on_operands(node: Node) -> list[Demand]:
         return [ONCE if src.shape == node.shape else _repeated_if_smaller(src, node.size) for src in node.srcs]
     if is_contraction(node):
         _, m, n, _ = node.arg.sizes
-        return [STREAMED if other_side <= SHORT_SIDE else OPERAND for other_side in (n, m)]
+        return [STREAMED if usual(other_side) <= SHORT_SIDE else OPERAND for other_side in (n, m)]
     if node.op is Op.ATTENTION:
         operands = attention_operands(node)
         (batches, heads, queries, _), (_, _, keys, _) = operands.q.shape, operands.k.shape

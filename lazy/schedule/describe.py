@@ -28,6 +28,7 @@ from lazygrad.codegen.spec import (
 )
 from lazygrad.codegen.target import Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import varies
 from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 from lazygrad.schedule import attention
 from lazygrad.schedule.arguments import Arguments
@@ -102,7 +103,7 @@ def _skeleton(group: Group, limits: Limits) -> SkeletonSpec:
 
 
 def _named(words: Iterable[str], sizes: Iterable[int]) -> str:
-    return "_".join([*words, "x".join(map(str, sizes))])
+    return "_".join([*words, "x".join("N" if varies(size) else str(size) for size in sizes)])
 
 
 def _name(group: Group) -> str:

@@ -14,6 +14,7 @@ from collections.abc import Hashable
 from math import prod
 
 from lazygrad.graph.program import Program
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 
 # Sharing a value keeps it alive for longer. So a large one is shared only with a step that comes soon after, and what
@@ -45,7 +46,7 @@ def find_duplicates(program: Program) -> dict[int, int]:
         key = (op, tuple([value_of[operand] for operand in operands]), arg, shape, dtype)
         first = number if op in _UNIQUE else first_with.setdefault(key, number)
         if first != number and op not in _FREE:
-            if number - first > NEARBY and prod(shape) > SMALL_VALUE:
+            if number - first > NEARBY and usual(prod(shape)) > SMALL_VALUE:
                 first = first_with[key] = number
             elif number not in outliving:
                 duplicates[number] = first

@@ -26,6 +26,7 @@ from lazygrad.codegen.spec import Member
 from lazygrad.codegen.target import Limits
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import attention_reads, written_base
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.contraction import have_same_rows
 from lazygrad.schedule.geometry import partial_words
@@ -210,7 +211,7 @@ class _Fuser:
     def _siblings(self, needs: list[Node], alone: Group, now: int) -> list[Group]:
         """Recent groups that load one of the same large inputs, or any of the same for the parts of an attention."""
         if alone.skeleton != "attention":
-            needs = [need for need in needs if need.size >= alone.rows * alone.columns]
+            needs = [need for need in needs if usual(need.size) >= usual(alone.rows * alone.columns)]
         readers = [self.last_reader[need] for need in needs if need in self.last_reader]
         return [group for group in readers if now - self.time[group] <= NEARBY]
 

@@ -15,6 +15,7 @@ from lazygrad.codegen.precision import working_dtype
 from lazygrad.codegen.spec import Geometry
 from lazygrad.codegen.target import WORD, Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import usual, varies
 from lazygrad.schedule.group import Group
 from lazygrad.schedule.probe import InMemory, runs_along_second
 
@@ -53,6 +54,7 @@ def partial_words(reduction: Node, limits: Limits) -> int:
 class _Chooser:
     def __init__(self, group: Group, limits: Limits) -> None:
         self.group, self.limits = group, limits
+        self.rows, self.columns = usual(group.rows), usual(group.columns)
         self.full_device = limits.units * THREADS_PER_UNIT
         self.partials = sum(partial_words(node, limits) for node in group.reductions)
 
@@ -63,16 +65,16 @@ class _Chooser:
     def wants_more_lanes(self, lanes: int) -> bool:
         if lanes < COALESCED:
             return True
-        threads = self.group.rows * lanes
+        threads = self.rows * lanes
         # Within a subgroup more lanes cost only a shuffle, so they are taken until the device is full four times over.
         if lanes < self.limits.subgroup and threads < 4 * self.full_device:
             return True
         # Beyond it they cost a barrier, which pays only if the device would be less than an eighth full.
-        return self.group.columns > FEW_COLUMNS * lanes and 8 * threads < self.full_device
+        return self.columns > FEW_COLUMNS * lanes and 8 * threads < self.full_device
 
     def for_contiguous_rows(self) -> Geometry:
-        columns, limits = self.group.columns, self.limits
-        width = 4 if columns % 4 == 0 else 1
+        columns, limits = self.columns, self.limits
+        width = 4 if self.group.columns % 4 == 0 else 1
         may_be_large = limits.unroll and self.fits_shared_memory(LARGE_WORKGROUP, rows_each=1, stride=1)
         most = min(limits.threads, LARGE_WORKGROUP if may_be_large else USUAL_WORKGROUP)
         lanes = min(power_of_two(ceil_div(columns, USUAL_COLUMNS)), most)
@@ -82,10 +84,12 @@ class _Chooser:
         return self.geometry(threads, lanes, stride=1, rows_each=1, width=width)
 
     def for_strided_rows(self) -> Geometry:
-        rows, columns = self.group.rows, self.group.columns
+        rows, columns = self.rows, self.columns
         threads = min(USUAL_WORKGROUP, self.limits.threads)
         # Four neighbouring rows are one vector.
-        rows_each = 4 if rows % 4 == 0 and self.fits_shared_memory(threads, rows_each=4, stride=threads) else 1
+        rows_each = (
+            4 if self.group.rows % 4 == 0 and self.fits_shared_memory(threads, rows_each=4, stride=threads) else 1
+        )
         slots = ceil_div(rows, rows_each)
         to_fill_device = power_of_two(ceil_div(self.full_device, slots))
         to_keep_four_columns_each = power_of_two(columns // 4)
@@ -96,9 +100,11 @@ class _Chooser:
     def geometry(self, threads: int, lanes: int, stride: int, rows_each: int, width: int) -> Geometry:
         """A row gets a loop if a lane's share of it would take too many registers, or too much code."""
         allowed = _GENEROUS if self.limits.unroll and len(self.group.nodes) < LONG_KERNEL else _SPARING
-        columns_each = ceil_div(self.group.columns, lanes * width) * width
+        columns_each = ceil_div(self.columns, lanes * width) * width
         is_looped = columns_each > MOST_COLUMNS or columns_each * rows_each > allowed.without_a_loop
         unroll = max(1, allowed.in_an_iteration // (width * rows_each))
+        if varies(self.group.columns):  # an iteration that overhangs the row is wasted, so they are kept short
+            is_looped, unroll = True, min(unroll, ceil_div(columns_each // width, 2))
         return Geometry(threads, lanes, stride, rows_each, width, is_looped, unroll)
 
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from math import prod
 
 from lazygrad.codegen.contraction import is_contraction
-from lazygrad.codegen.index import ceil_div
+from lazygrad.codegen.index import ceil_div, round_up
 from lazygrad.codegen.precision import Node32, working_dtype
 from lazygrad.codegen.skeletons import scatter
 from lazygrad.codegen.skeletons.scan import SCAN_BLOCK, scan_identity
@@ -27,8 +27,9 @@ from lazygrad.codegen.target import CHUNK, Limits
 from lazygrad.graph import build
 from lazygrad.graph.build import Span
 from lazygrad.graph.node import Node
-from lazygrad.graph.operands import attention_operands
+from lazygrad.graph.operands import attention_operands, slice_starts
 from lazygrad.graph.program import Program, Step, in_order
+from lazygrad.graph.sizes import bounds_of, surely_less, usual
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
@@ -39,6 +40,8 @@ from lazygrad.schedule.duplicates import find_duplicates
 # A 16-bit operand is copied to aligned rows if it is this large, its rows this long, and each element read this often.
 LARGE_OPERAND, LONG_ROW, MANY_READS = 1 << 16, 8 * CHUNK, 256
 GRADIENT_BUFFERS = 7  # of attention: q, k, v, d_out, lse, delta and the result
+
+_CUTTING = (Op.SLICE, Op.UPDATE)
 
 
 @dataclass
@@ -54,7 +57,7 @@ def lower(program: Program, limits: Limits) -> Lowered:
     leaves: dict[Op, list[Node]] = {Op.BUFFER: [], Op.SCALAR: []}
     padded: dict[Node, Node] = {}
     guarded: set[Node] = set()
-    duplicates = find_duplicates(program)
+    duplicates, roots = find_duplicates(program), set(program.roots)
     for number, step in enumerate(program.steps):
         if number in duplicates:
             steps.append(steps[duplicates[number]])
@@ -66,6 +69,12 @@ def lower(program: Program, limits: Limits) -> Lowered:
         if op in leaves:
             node.payload = len(leaves[op])
             leaves[op].append(node)
+        elif op in _CUTTING and not write and any([cut.stays for cut in arg]):
+            node = _without_whole_cuts(node)
+            if node in srcs and number in roots:  # a result needs a buffer of its own
+                node = build.store(node)
+        elif op is Op.RESHAPE and srcs[0].op is Op.RESHAPE:  # a whole cut stood between them
+            node = build.reshape(srcs[0], shape)
         elif op is Op.REDUCE:
             node = _reduction(node, limits, padded)
         elif op in _REWRITES and node.size:
@@ -97,6 +106,21 @@ def _writes_down_to(base: Node, node: Node) -> list[Node]:
     return writes
 
 
+def _without_whole_cuts(node: Node) -> Node:
+    """A SLICE or an UPDATE less the cuts that only keep the form of a graph. With none left it is its operand."""
+    operands, starts = node.srcs[: -len(node.arg)], slice_starts(node)
+    whole, part = (operands[0], node) if node.op is Op.SLICE else operands
+    kept = [
+        (cut._replace(stays=False), start)
+        for cut, start in zip(node.arg, starts, strict=True)
+        if not cut.stays or part.shape[cut.axis] != whole.shape[cut.axis]
+    ]
+    if not kept:
+        return operands[-1]
+    node.srcs, node.arg = (*operands, *[start for _, start in kept]), tuple([cut for cut, _ in kept])
+    return node
+
+
 def _int(value: int) -> Node:
     return build.const(value, dtypes.int32)
 
@@ -119,10 +143,10 @@ def _reduction(node: Node, limits: Limits, padded: dict[Node, Node]) -> Node:
 
 
 def _repays_aligning(source: Node, terms: int) -> bool:
-    if source.size < LARGE_OPERAND or terms < MANY_READS * source.size:
+    if usual(source.size) < LARGE_OPERAND or usual(terms) < MANY_READS * usual(source.size):
         return False
     length = source.shape[-1]
-    return length >= LONG_ROW and length % CHUNK != 0
+    return usual(length) >= LONG_ROW and length % CHUNK != 0
 
 
 def _aligned(operand: Node, terms: int, padded: dict[Node, Node]) -> Node:
@@ -132,7 +156,7 @@ def _aligned(operand: Node, terms: int, padded: dict[Node, Node]) -> Node:
         return operand
     if source not in padded:
         length = source.shape[-1]
-        padded[source] = _first(build.store(_pad_rows(source, 0, -length % CHUNK, 0)), length)
+        padded[source] = _first(build.store(_pad_rows(source, 0, round_up(length, CHUNK) - length, 0)), length)
     views, result = [], padded[source]
     while operand is not source:
         views.append(operand)
@@ -164,18 +188,19 @@ def _sorts_last(x: Node, descending: bool) -> Number:
 
 def _sort(x: Node, descending: bool, keep: int, limits: Limits) -> Node:
     block, length, last = sort_block(x.dtype, limits), x.shape[-1], len(x.shape) - 1
-    if length <= block:
+    if usual(length) <= block and length <= block:  # what follows is right for any length, and needs no guard
         return build.argsort(x, descending, keep)
     blocks, count = _in_blocks(x, block, _sorts_last(x, descending)), ceil_div(length, block)
     # If the best of each block are at most half of it, sort those again. Otherwise merge the blocks in pairs.
-    keeps_few = 2 * keep <= block
+    keeps_few = surely_less(2 * keep, block + 1)
     local = build.argsort(blocks, descending, keep if keeps_few else block)
     offsets = build.reshape(build.binary(Op.MUL, build.iota(count), _int(block)), (count, 1))
     keys, order = _joined(build.gather(blocks, local, last + 1)), _joined(build.binary(Op.ADD, local, offsets))
     if keeps_few:
         return build.gather(order, _sort(keys, descending, keep, limits), last)
-    run = block
-    while run < length:
+    # Merging runs that are too long changes nothing, so a length that varies gets room to grow.
+    run, room = block, min(bounds_of(length).high, 4 * usual(length))
+    while run < room or run < length:
         keys, order = build.store(keys), build.store(order)
         merged = Node(Op.SORT, (keys,), MergeRuns(descending, run), keys.shape, dtypes.int32)
         keys, order = build.gather(keys, merged, last), build.gather(order, merged, last)
@@ -226,9 +251,11 @@ def _scatter(node: Node, limits: Limits) -> Node:
         index, value = build.store(build.gather(index, order, axis)), build.gather(value, order, axis)
     # One thread adds up a whole run of equal indices, which must stay well within the driver's limit on loops.
     longest = limits.loop_steps // 2 * scatter.BATCH
-    for start in range(0, count, longest):
+    start = 0
+    while start < count:
         span = [Span(axis, _int(start), min(longest, count - start))]
         base = build.scatter(base, build.slice_(index, span), build.slice_(value, span), axis, mode)
+        start += longest
     return base
 
 

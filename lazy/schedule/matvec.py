@@ -18,6 +18,7 @@ from lazygrad.codegen.index import ZERO, Expr, Index, ceil_div, power_of_two
 from lazygrad.codegen.spec import MatvecSection, MatvecSpec, Teams
 from lazygrad.codegen.target import CHUNK, WIDEST_LOAD, WORD, Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import varies
 from lazygrad.ops.dtypes import float32
 from lazygrad.schedule import tiles
 from lazygrad.schedule.contraction import runs_along_k, source_of
@@ -65,6 +66,8 @@ def _layout(product: Contraction, matrix: Node, in_memory: InMemory) -> _Layout:
 
 def suits_matvec(product: Contraction, matrix: Node, in_memory: InMemory, limits: Limits) -> bool:
     batches, rows, columns, terms = product.sizes
+    if any(map(varies, product.sizes)):  # its loops are written out for the sizes
+        return False
     if matrix.dtype is not float32 or rows > MOST_ROWS or not FEWEST_TERMS <= terms <= MOST_TERMS:
         return False
     if batches > 1 and columns * terms < SMALL_MATRIX:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 from lazygrad.codegen.index import round_up
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import larger, rising, surely_less, usual, varies
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.donation import GroupWithDonations
 
@@ -29,6 +30,8 @@ SHORT_LIVED_SLACK, SLACK = 16, 1.4  # times its own size
 
 def size_class(nbytes: int) -> int:
     """Sizes are rounded up a little, so that buffers can be used again."""
+    if varies(nbytes):
+        return rising(size_class, nbytes)
     step = max(SMALLEST_CLASS, 1 << max(nbytes.bit_length() - CLASS_BITS, 0))
     return round_up(max(nbytes, 1), step)
 
@@ -49,6 +52,16 @@ class Slots:
         if slot < len(self.inputs):
             return size_class(self.inputs[slot].nbytes)
         return self.sizes[slot - len(self.inputs)]
+
+    def can_hold(self, slot: int, nbytes: int) -> bool:
+        """For a slot that is usually large enough. An input's must always be, since it cannot grow."""
+        if slot >= len(self.inputs):
+            return True
+        return surely_less(nbytes - 1, self.inputs[slot].nbytes) or surely_less(nbytes - 1, self.size(slot))
+
+    def grow(self, slot: int, size: int) -> None:
+        if slot >= len(self.inputs):
+            self.sizes[slot - len(self.inputs)] = larger(self.size(slot), size)
 
     @property
     def overwritten_inputs(self) -> set[int]:
@@ -79,7 +92,7 @@ class _Liveness:
     def freed_by_kernel(self) -> dict[int, list[Node]]:
         freed = defaultdict(list)
         for first, time in self.end.items():
-            is_small_input = first.op is Op.BUFFER and first.nbytes < LARGE_INPUT
+            is_small_input = first.op is Op.BUFFER and usual(first.nbytes) < LARGE_INPUT
             if first not in self.live_out and not is_small_input:
                 freed[time].append(first)
         return freed
@@ -90,19 +103,21 @@ def assign_slots(kernels: list[GroupWithDonations], inputs: list[Node], kept: Se
     slots = Slots(inputs, of={node: i for i, node in enumerate(inputs)})
     liveness = _Liveness(kernels, kept)
     freed = liveness.freed_by_kernel()
-    free: dict[int, list[int]] = defaultdict(list)  # by size
+    free: dict[int, list[int]] = defaultdict(list)  # by their usual size
     for time, (group, _) in enumerate(kernels):
         for member in group.outputs:
             first = liveness.range_of(member.node)
             if first not in slots.of:
                 size = size_class(first.nbytes)
-                largest = size * (SHORT_LIVED_SLACK if liveness.is_short_lived(first, time) else SLACK)
-                suitable = [each for each in free if free[each] and size <= each <= largest]
+                largest = usual(size) * (SHORT_LIVED_SLACK if liveness.is_short_lived(first, time) else SLACK)
+                suitable = [each for each in free if free[each] and usual(size) <= each <= largest]
+                suitable = [each for each in suitable if slots.can_hold(free[each][-1], first.nbytes)]
                 slots.of[first] = free[min(suitable)].pop() if suitable else slots.allocate(size)
+                slots.grow(slots.of[first], size)
             slots.of[member.node] = slots.of[first]
         for first in freed[time]:
             slot = slots.of[first]
-            free[slots.size(slot)].append(slot)
+            free[usual(slots.size(slot))].append(slot)
     for node in kept:
         if node not in slots.of:  # it has no elements, and so no kernel
             slots.of[node] = slots.allocate(size_class(0))

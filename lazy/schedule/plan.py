@@ -97,7 +97,7 @@ def schedule(program: Program, limits: Limits, choose: ChooseTiling | None = Non
         check_size(node.shape, node.size, node.nbytes, limits)
     kernels = plan_donations(join_sections(groups, limits), storage)
 
-    inputs = [node for node in lowered.steps if node.op is Op.BUFFER]
+    inputs = [node for node in dict.fromkeys(lowered.steps) if node.op is Op.BUFFER]
     kept = _kept_steps(program, lowered, storage)
     slots = assign_slots(kernels, inputs, [*kept.values(), *storage.kept.intersection(inputs)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from functools import cache
 from itertools import pairwise
 
 from lazygrad.codegen.builder import Builder
@@ -11,7 +12,8 @@ from lazygrad.codegen.index import ZERO, Expr, Index, broadcast
 from lazygrad.codegen.ir import Value, type_of
 from lazygrad.codegen.target import WIDEST_LOAD, Limits
 from lazygrad.graph.node import Node
-from lazygrad.ops.primitives import ELEMENTWISE, MOVEMENT
+from lazygrad.graph.sizes import current, usual, varies
+from lazygrad.ops.primitives import ELEMENTWISE, MOVEMENT, Op, Window
 
 FAR = 32  # elements; loads this far apart share no cache line
 SAMPLES = 5
@@ -71,21 +73,40 @@ def _mean_stride(samples: list[dict[Node, Expr]]) -> float:
         )
         for node, gap in gaps.items():
             is_unknown = gap.terms or (has_new_indices and after[node].terms)
-            total += node.size * (FAR if is_unknown else min(abs(gap.const), FAR))
+            total += usual(node.size) * (FAR if is_unknown else min(abs(current(gap.const)), FAR))
     return total / (len(samples) - 1)
+
+
+def _at_current_sizes(root: Node, in_memory: InMemory) -> tuple[Node, InMemory]:
+    """A copy of a node, down to its loads, that has no extents."""
+    loads: set[Node] = set()
+
+    @cache
+    def copy(node: Node) -> Node:
+        srcs = () if node in in_memory else tuple(map(copy, node.srcs))
+        arg = Window(*map(current, node.arg)) if node.op is Op.WINDOW else current(node.arg)
+        result = type(node)(node.op, srcs, arg, tuple(map(current, node.shape)), node.dtype)
+        if node in in_memory:
+            loads.add(result)
+        return result
+
+    return copy(root), loads
 
 
 def runs_along_second(node: Node, at: At, sizes: tuple[int, int], in_memory: InMemory) -> bool:
     """Whether steps along the second coordinate stay closer together in memory than steps along the first."""
-    rows, columns = sizes
+    rows, columns = map(current, sizes)
+    if any(map(varies, sizes)):  # or no sample could be told from the padding
+        node, in_memory = _at_current_sizes(node, in_memory)
     if rows == 1 or columns == 1:
         return rows == 1
     # Sample the middle, since padding hides the order at the edges.
-    middle_row, middle_column = (max(size - SAMPLES, 0) // 2 for size in sizes)
+    middle_row, middle_column = (max(size - SAMPLES, 0) // 2 for size in (rows, columns))
 
     def reads(down: int, across: int) -> dict[Node, Expr]:
         probe = Probe(in_memory)
-        probe.visit(node, at(Expr(middle_row + down), Expr(middle_column + across)))
+        index = at(Expr(middle_row + down), Expr(middle_column + across))
+        probe.visit(node, tuple([Expr(current(position.const)) for position in index]))
         return dict(probe.reads)
 
     start = reads(0, 0)
@@ -105,7 +126,7 @@ def loads_vectors(node: Node, at: At, sizes: tuple[int, int], in_memory: InMemor
         probe.visit(node, at(row, vector * 4 + lane))
     if not probe.reads:
         return True
-    largest = max((read for read, _ in probe.reads), key=lambda read: read.size)
+    largest = max((read for read, _ in probe.reads), key=lambda read: usual(read.size))
     places = [place for read, place in probe.reads if read is largest]
     return places[0] % 4 == ZERO and places == [places[0] + lane for lane in range(4)]
 
@@ -122,9 +143,9 @@ def word_width(node: Node, at: At, sizes: tuple[int, int], in_memory: InMemory) 
             probe.visit(node, at(row, word * width + lane))
         if not probe.reads:
             return 4 if columns % 4 == 0 else 1
-        largest = max((read for read, _ in probe.reads), key=lambda read: read.nbytes)
+        largest = max((read for read, _ in probe.reads), key=lambda read: usual(read.nbytes))
         first, *others = [place for read, place in probe.reads if read is largest]
         gaps, in_a_word = [place - first for place in others], WIDEST_LOAD // largest.dtype.itemsize
-        if first % 4 == ZERO and all(not gap.terms and 0 <= gap.const < max(in_a_word, 4) for gap in gaps):
+        if first % 4 == ZERO and all(gap.is_number and 0 <= gap.const < max(in_a_word, 4) for gap in gaps):
             return width
     return 1

@@ -18,6 +18,7 @@ from lazygrad.codegen.contraction import Contraction, is_contraction
 from lazygrad.codegen.skeletons.combine import REDUCING_OPS
 from lazygrad.codegen.target import Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.dtypes import float32
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.inlining import Inlined, bindings
@@ -47,7 +48,13 @@ def _candidates(operand: Node, product: Contraction, works: dict[Node, Work], st
     @cache  # many paths may lead to one node
     def visit(node: Node, depth: int) -> bool:
         work = works.get(node)
-        if work is None or work.in_place or node in storage.kept or node.size > operand.size or depth > MOST_STORED:
+        if (
+            work is None
+            or work.in_place
+            or node in storage.kept
+            or usual(node.size) > usual(operand.size)
+            or depth > MOST_STORED
+        ):
             return False
         is_statistic = _is_statistic(node, product)
         if node.op in _NEEDS_A_SKELETON and not is_statistic:

@@ -21,17 +21,20 @@ from lazygrad.codegen.spec import Tile
 from lazygrad.codegen.target import Limits
 from lazygrad.graph import build
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import usual, varies
 from lazygrad.ops.primitives import Op, Reduction
 from lazygrad.schedule import tiles
 from lazygrad.schedule.contraction import problem_of, source_of
 from lazygrad.schedule.geometry import runs_along_columns
 from lazygrad.schedule.inlining import Inlined
-from lazygrad.schedule.matvec import suits_matvec
+from lazygrad.schedule.matvec import FEWEST_TERMS, suits_matvec
 from lazygrad.schedule.storage import Storage, body_of
 from lazygrad.schedule.tiles import Problem, Tiling
 from lazygrad.schedule.work import Work, needed_work
 
 ChooseTiling = Callable[[Problem], Tiling]
+
+FEWEST_TILED_ROWS = 4
 
 # When to split a reduction. Lengths count columns.
 SHORT_ROW = 256  # is never split
@@ -45,7 +48,7 @@ FEW_ROWS, PART_OF_FEW_ROWS = 32, 4096
 
 def choose_parts(node: Node, storage: Storage, limits: Limits) -> int:
     """Into how many parts to split a reduction, so that it fills the device and no thread's sum gets long."""
-    rows, columns = node.size, reduced_length(node)
+    rows, columns = usual(node.size), usual(reduced_length(node))
     is_small = columns <= LONGEST_STRIDED_PART and rows * columns < SMALL_REDUCTION
     if columns <= SHORT_ROW or is_small:
         return 1
@@ -114,7 +117,7 @@ def _settle_contraction(
     node: Node, swept: set[Node], storage: Storage, limits: Limits, choose: ChooseTiling
 ) -> list[Work]:
     product, (a, b) = node.arg, node.srcs
-    _, m, n, _ = product.sizes
+    _, m, n, k = sizes = tuple(map(usual, product.sizes))
     if n < m:  # the matvec skeleton wants the few rows in `a`
         product, a, b = product._replace(m=product.n, n=product.m), b, a
     # A weighted sum of rows that other reductions pass over, as in a norm's gradient, can share their kernel.
@@ -122,7 +125,9 @@ def _settle_contraction(
     if not is_one_of_several and suits_matvec(product, b, storage, limits):
         node.arg, node.srcs = product, (a, b)
         return [Work(node, storage.bodies[node], is_matvec=True)]
-    if node.dtype.kind == "float" and tiles.is_worth_tiling(product.sizes):
+    # Sizes that vary rule the matvec skeleton out, and a tile that is mostly empty is the next best.
+    stands_in_for_matvec = any(map(varies, product.sizes)) and min(m, n) >= FEWEST_TILED_ROWS and k >= FEWEST_TERMS
+    if node.dtype.kind == "float" and (tiles.is_worth_tiling(sizes) or stands_in_for_matvec):
         tile, parts = choose(problem_of(node, storage, limits))
         return (
             _split(node, parts, storage, limits, tile) if parts > 1 else [Work(node, storage.bodies[node], tile=tile)]

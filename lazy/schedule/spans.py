@@ -19,6 +19,7 @@ from lazygrad.codegen.contraction import is_contraction
 from lazygrad.codegen.index import ZERO, Expr
 from lazygrad.codegen.spec import Member
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import varies
 from lazygrad.schedule.probe import InMemory, Probe
 from lazygrad.schedule.reads import probe_element
 
@@ -31,10 +32,12 @@ def _product_reads(member: Member, probe: Probe, positions: list[Expr], products
 
 def _first_columns(member: Member, products: list[Node], loaded: InMemory) -> list[int]:
     """The columns that its first element reads. One that depends on data is left for `_fits` to refuse."""
-    return sorted(at.const for at in _product_reads(member, Probe(loaded), [ZERO], products) if not at.terms)
+    return sorted(at.const for at in _product_reads(member, Probe(loaded), [ZERO], products) if at.is_number)
 
 
 def _candidates(member: Member, first_column: int, columns: Columns) -> Iterator[Span]:
+    if varies(prod(member.shape)):
+        return
     batches, rows, _, _ = columns.product.sizes
     width, rest = divmod(prod(member.shape), batches * rows)
     first = columns.lead_at(first_column)

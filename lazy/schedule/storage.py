@@ -24,6 +24,7 @@ from lazygrad.graph.operands import (
     written_base,
     written_value,
 )
+from lazygrad.graph.sizes import bounds_of, usual
 from lazygrad.ops.dtypes import float32, int32
 from lazygrad.ops.primitives import LEAVES, MOVEMENT, Op
 from lazygrad.schedule.attention import loops_in_step
@@ -77,6 +78,14 @@ def body_of(node: Node, storage: Storage) -> Inlined:
     return Inlined(nodes, loads)
 
 
+def _elements(node: Node) -> int:
+    return usual(node.size)
+
+
+def _bytes(node: Node) -> int:
+    return usual(node.nbytes)
+
+
 def _is_one_number_repeated(node: Node) -> bool:
     return node.op is Op.EXPAND and node.srcs[0].op in (Op.CONST, Op.SCALAR)
 
@@ -90,11 +99,11 @@ def _has_long_index_arithmetic(node: Node, body: Inlined) -> bool:
     if not _reorders(node):
         return False
     reorders = [each for each in body.nodes if _reorders(each)]
-    return len(reorders) > MAX_REORDERS and any(load.size >= node.size for load in body.loads)
+    return len(reorders) > MAX_REORDERS and any(_elements(load) >= _elements(node) for load in body.loads)
 
 
 def _narrows_a_product(node: Node, body: Inlined) -> bool:
-    if node.op is not Op.CAST or not is_half_float(node.dtype) or node.size <= SMALL:
+    if node.op is not Op.CAST or not is_half_float(node.dtype) or _elements(node) <= SMALL:
         return False
     return any(load.size == node.size and is_contraction(load) for load in body.loads)
 
@@ -104,17 +113,17 @@ def _checks_many_indices(node: Node, body: Inlined) -> bool:
 
 
 def _is_far_larger_than_its_loads(node: Node, body: Inlined) -> bool:
-    return bool(body.loads) and node.size > FAR_LARGER * max(load.size for load in body.loads)
+    return bool(body.loads) and _elements(node) > FAR_LARGER * max(map(_elements, body.loads))
 
 
 def _is_packed(node: Node, body: Inlined) -> bool:
     """Whether it loads far fewer bytes than it would take in memory, as a quantized weight does."""
-    return sum(load.nbytes for load in body.loads) <= PACKED * node.nbytes
+    return sum(map(_bytes, body.loads)) <= PACKED * _bytes(node)
 
 
 def _is_small_and_scaled(node: Node, body: Inlined) -> bool:
     """By a total, as a clipped gradient is."""
-    return node.size <= SMALL and any(load.size == 1 and load.op is Op.REDUCE for load in body.loads)
+    return _elements(node) <= SMALL and any(load.size == 1 and load.op is Op.REDUCE for load in body.loads)
 
 
 def _is_not_worth_a_kernel(node: Node, body: Inlined, cost: int) -> bool:
@@ -122,7 +131,7 @@ def _is_not_worth_a_kernel(node: Node, body: Inlined, cost: int) -> bool:
     if cost <= MODEST and node.size == 1:
         return True
     reads_only_attention = all(load.op is Op.ATTENTION for load in body.loads)  # which has no epilogue to join
-    return cost <= CHEAP and node.size <= SMALL and reads_only_attention
+    return cost <= CHEAP and _elements(node) <= SMALL and reads_only_attention
 
 
 def _suits_an_inner_loop(node: Node, cost: int) -> bool:
@@ -137,7 +146,7 @@ class _Marker:
         self.storage = Storage(dict.fromkeys(roots, "it is a result"), guarded=lowered.guarded)
         self.demand: dict[Node, Demand] = {}
         self.inlined: dict[Node, Inlined] = {}
-        self.segmented = {node for node in self.nodes if node.nbytes > limits.binding_bytes}
+        self.segmented = {node for node in self.nodes if bounds_of(node.nbytes).high > limits.binding_bytes}
 
     def run(self) -> Storage:
         self.mark_required()
@@ -273,7 +282,7 @@ class _Marker:
             return "a matrix product reads each of its elements many times"
         if cost <= MODEST and _is_small_and_scaled(node, body):
             return None
-        large_loads = [load for load in body.loads if load.size >= node.size]
+        large_loads = [load for load in body.loads if _elements(load) >= _elements(node)]
         if cost > CHEAP or len(large_loads) > 1:
             return "several kernels read it" if demand is SHARED else "each of its elements is read many times"
         return None
@@ -284,8 +293,8 @@ class _Marker:
         if is_widened_operand and self.limits.has_tensor_cores_for(narrow_dtype(node)):
             return False  # stored, it would be float32 to every later product
         affordable = CHEAP if node.size > 1 else MODEST
-        kept_alive = sum(load.nbytes for load in body.loads if load not in self.held)
-        return cost > affordable or 2 * kept_alive >= node.nbytes
+        kept_alive = sum(_bytes(load) for load in body.loads if load not in self.held)
+        return cost > affordable or 2 * kept_alive >= _bytes(node)
 
     def _value_that_reads_its_target(self, write: Node, body: Inlined) -> Node | None:
         """The inlined value of an in-place write, if it reads the buffer that other threads would be writing."""

@@ -13,6 +13,7 @@ from lazygrad.codegen.index import Expr, Index
 from lazygrad.codegen.skeletons.map import PATCH
 from lazygrad.codegen.spec import MapSpec
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import usual
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.group import Group
 from lazygrad.schedule.probe import InMemory, loads_vectors
@@ -31,14 +32,14 @@ def _loads_vectors_along(node: Node, axis: int, in_memory: InMemory) -> bool:
 
 def describe_map(group: Group) -> MapSpec:
     node = group.outputs[0].node if group.outputs else None
-    may_transpose = group.rows >= LARGE and any(each.op is Op.PERMUTE for each in group.nodes)
+    may_transpose = usual(group.rows) >= LARGE and any(each.op is Op.PERMUTE for each in group.nodes)
     if node is None or not may_transpose or any(member.in_place for member in group.members):
         return MapSpec(group.rows)
     if _loads_vectors_along(node, len(node.shape) - 1, group.inputs):
         return MapSpec(group.rows)
     for axis, height in enumerate(node.shape[:-1]):
         width = prod(node.shape[axis + 1 :])
-        fills_a_patch = height >= 4 * PATCH[0] and width >= 4 * PATCH[1] and width % 4 == 0
+        fills_a_patch = usual(height) >= 4 * PATCH[0] and usual(width) >= 4 * PATCH[1] and width % 4 == 0
         if fills_a_patch and _loads_vectors_along(node, axis, group.inputs):
             return MapSpec(group.rows, (height, width))
     return MapSpec(group.rows)

@@ -151,9 +151,13 @@ class Slice(View):
     shape: Shape
     cuts: tuple[tuple[int, int | Cell, int], ...]  # (axis, start, step). A cell holds a start that is on the device
     fixed: bool = False  # whether the starts follow from shapes alone, and so may be written into kernels
+    staying: tuple[int, ...] = ()  # the axes whose spans stay in the graph even if they are whole
 
     def _spans(self) -> list[Span]:
-        return [Span(axis, self._start(start), self.shape[axis], step) for axis, start, step in self.cuts]
+        return [
+            Span(axis, self._start(start), self.shape[axis], step, axis in self.staying)
+            for axis, start, step in self.cuts
+        ]
 
     def _start(self, start: int | Cell) -> int | Node:
         if isinstance(start, Cell):

@@ -44,7 +44,7 @@ def measure(backend: KernelBackend, problem: Problem, tilings: Sequence[Tiling])
         operands.append((node, build.cast(view, dtype)))
     program, _ = linearize([build.reduce("sum", build.binary(Op.MUL, operands[0][1], operands[1][1]), (3,))])
     plans = [schedule(program, backend.limits, lambda _, tiling=tiling: tiling) for tiling in tilings]  # type: ignore[misc]
-    backend.load([launch.kernel for plan in plans for launch in plan.launches], exact=True)
+    backend.load([launch.kernel for plan in plans for launch in plan.launches])
     runners, buffers = [PlanRunner(backend, plan) for plan in plans], [node.payload for node, _ in operands]
 
     def seconds(runner: PlanRunner, runs: int) -> float:

@@ -54,7 +54,7 @@ def explain(*tensors: Tensor) -> Explanation:
     with lock, no_collection():
         program = mark_32_bit_steps(*linearize(pending(tensor._cell.node for tensor in tensors)), trust_data=True)
         if isinstance(backend, KernelBackend):
-            plan, target = schedule(program, backend.limits, backend.choose_tiling), backend.info.name
+            plan, target = backend.next_plan(program), backend.info.name
             sources = {kernel: backend.source(kernel) for kernel in {launch.kernel for launch in plan.launches}}
         else:
             limits, print_kernel = Limits(buffer_bytes=1 << 33, units=8), backend_module("wgpu").print_kernel

@@ -21,6 +21,7 @@ class Slide(NamedTuple):
     stride: int
     padding: int
     dilation: int
+    is_rounded: bool = False  # whether `windows` comes from a division, so that the overhang changes with the length
 
     @property
     def span(self) -> int:
@@ -66,7 +67,7 @@ def fitted(name: str, shape: Sequence[int], slides: Sequence[Slide], room: Seque
         extent = slide.padding + slide.length + after
         # Any longer stride also gives one window, and the gradient's work grows with the stride.
         stride = min(slide.stride, extent)
-        result.append(slide._replace(windows=(extent - slide.span) // stride + 1, stride=stride))
+        result.append(slide._replace(windows=(extent - slide.span) // stride + 1, stride=stride, is_rounded=stride > 1))
     if any(slide.windows < 1 for slide in result):
         spans = tuple(slide.span for slide in slides)
         raise RuntimeError(
@@ -81,9 +82,16 @@ def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Ten
     return _internal.pad(x, amounts, value=_internal.Fixed(fill)) if any(amounts) else x
 
 
+def framed(x: Tensor, slides: Sequence[Slide], widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
+    """`padded`, by widths that follow from the slides. Odd and even lengths get graphs of one form."""
+    if any(slide.is_rounded for slide in slides):
+        return _internal.framed(x, widths, _internal.Fixed(fill))
+    return padded(x, widths, fill)
+
+
 def windowed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
     """A view of (..., *lengths) as (..., *windows, *taps)."""
-    x = padded(x, [(slide.padding, slide.overhang) for slide in slides], fill)
+    x = framed(x, slides, [(slide.padding, slide.overhang) for slide in slides], fill)
     for axis, slide in enumerate(slides, x.ndim - len(slides)):
         x = _internal.windows(x, axis, slide.taps, slide.stride, slide.dilation)
     return x

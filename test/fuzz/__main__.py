@@ -20,7 +20,7 @@ def main(argv=None):
         nargs="+",
         default=["wgpu"],
         metavar="SIDE",
-        help=f"devices, or variants of wgpu ({', '.join(sides.VARIANTS)}), which share the seeds between them",
+        help=f"devices, or variants of wgpu ({', '.join(sides.VARIANTS)}, fenced), which share the seeds between them",
     )
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no program after this long")
     parser.add_argument("--verbose", action="store_true", help="name each program first, to find one that crashes")

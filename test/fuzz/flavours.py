@@ -40,10 +40,13 @@ FLAVOURS = (
     Flavour("large", own_share=1, longest=14, max_elements=300_000),
     Flavour("decoding", own_share=0.7, leaf_shares=(0, 0, 0.5)),
 )
-# For tensor cores, which the others seldom reach. It has all the seeds from FIRST_OF_HALVES on.
+# For tensor cores, which the others seldom reach. It has all the seeds from FIRST_OF_HALVES to FIRST_RESIZED.
 HALVES = Flavour("halves", own_share=0.6, leaf_shares=(0, 0.7, 1), longest=16, dtype="float16")
 FIRST_OF_HALVES = 1_000_000
+FIRST_RESIZED = 2_000_000  # from here on come short programs of every flavour, which run again at other sizes
 
 
 def flavour_of(seed):
+    if seed >= FIRST_RESIZED:
+        return (*FLAVOURS, HALVES)[seed % (len(FLAVOURS) + 1)]._replace(longest=14)
     return HALVES if seed >= FIRST_OF_HALVES else FLAVOURS[seed % len(FLAVOURS)]

@@ -61,10 +61,17 @@ class Program(random.Random):
     def new_name(self, prefix="v"):
         return f"{prefix}{len(self.statements)}"
 
+    def begin_statement(self):
+        self.used = []
+
+    def resized(self, size):
+        """What stands for a size that was drawn. It is another only where a program runs again at other sizes."""
+        return size
+
     def size(self):
         if self.flavour.few_sizes:
-            return self.choice(self.sizes)
-        return self.choice(LARGE_SIZES if self.chance(0.3) else SMALL_SIZES)
+            return self.resized(self.choice(self.sizes))
+        return self.resized(self.choice(LARGE_SIZES if self.chance(0.3) else SMALL_SIZES))
 
     def fits(self, *shapes):
         return all(math.prod(shape) <= self.flavour.max_elements and len(shape) <= 5 for shape in shapes)

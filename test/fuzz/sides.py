@@ -1,13 +1,16 @@
 """What a random program is run on, and what each is compared with."""
 
 import importlib
+from unittest import mock
 
 import lazygrad as lg
 from fuzz import running
+from fuzz.fences import fence
 from fuzz.flavours import flavour_of
 from fuzz.running import Side
 from fuzz.statements import generate
 from lazygrad.backends.wgpu import open_variant
+from lazygrad.schedule import template
 
 NUMPY = Side(lg, "numpy", "'numpy'")
 BINDING_SIZE = "max-storage-buffer-binding-size"
@@ -18,10 +21,15 @@ VARIANTS = {
     "hardware": {"unroll": True, "units": 128},  # the kernels of a large GPU, on whatever adapter there is
     "crowded": {"unroll": True, "units": 1},  # those that it gets for far larger tensors than these
 }
+FENCED = {"units": 16}  # a device of its own, whose kernels test every load and store
 
 
 def side_named(name, seed):
-    """`name` is a variant of wgpu, or a device."""
+    """`name` is a variant of wgpu, "fenced", or a device."""
+    if name == "fenced":
+        return Side(
+            lg, fence(open_variant(**FENCED)), f"__import__('fuzz.fences').fences.fence(open_variant(**{FENCED}))"
+        )
     if name not in VARIANTS:
         return Side(lg, name, repr(name))
     options = VARIANTS[name]
@@ -37,7 +45,8 @@ def check(name, seed):
     if name == "numpy":
         # Against float64, PyTorch's sums of 17,000 to 270,000 terms were seen to be off by up to 5e-5.
         reference = Side(importlib.import_module("torch"), error=2e-4 * (flavour_of(seed).name == "large"))
-    return running.failure(generate(seed), side_named(name, seed), reference)
+    with mock.patch.object(template, "LIGHT_WORK", template.LIGHT_WORK):  # which a resized program may change
+        return running.failure(generate(seed), side_named(name, seed), reference)
 
 
 def seed_range(text):

@@ -4,7 +4,8 @@ import contextlib
 import warnings
 
 import lazygrad as lg
-from fuzz.flavours import KINDS, flavour_of
+from fuzz import resizing
+from fuzz.flavours import FIRST_RESIZED, KINDS, flavour_of
 from fuzz.kinds import (  # noqa: F401 - they fill KINDS
     elementwise,
     extremes,
@@ -22,9 +23,9 @@ LARGE_SHAPES = ((140_001,), (270_000,), (2, 135_000), (9000, 32), (8201, 33), (5
 
 
 def _add_statement(p):
+    p.begin_statement()
     own = p.chance(p.flavour.own_share)
     weights = [weight * flavours.count(p.flavour.name) if own else weight for _, weight, flavours in KINDS]
-    p.used = []
     p.choices(KINDS, weights)[0][0](p)
     latest = p.variables[-1:]
     tests_skeletons = p.flavour.name in ("skeletons", "halves")
@@ -40,14 +41,20 @@ def _add_statement(p):
 def generate(seed):
     """The statements of a program. It leaves numpy as the default device."""
     lg.set_default_device("numpy")
-    p = Program(seed, flavour_of(seed))
-    with contextlib.suppress(StatementError), warnings.catch_warnings(action="ignore"):
-        p.data(p.choice(LARGE_SHAPES) if p.flavour.name == "large" else p.shape(p.randint(1, 3)), "float32")
+    if seed < FIRST_RESIZED:
+        return _write(Program(seed, flavour_of(seed)))
+    return [*resizing.preamble(seed), *(line for p in resizing.rounds(seed, flavour_of(seed)) for line in _write(p))]
+
+
+def _write(p):
+    with contextlib.suppress(StatementError, UnsuitableError), warnings.catch_warnings(action="ignore"):
+        is_large = p.flavour.name == "large"
+        p.data(tuple(map(p.resized, p.choice(LARGE_SHAPES))) if is_large else p.shape(p.randint(1, 3)), "float32")
         length = p.randint(8, p.flavour.longest)
         while len(p.statements) < length:
             with contextlib.suppress(UnsuitableError):
                 _add_statement(p)
-        p.used = []
+        p.begin_statement()
         with contextlib.suppress(UnsuitableError):
             functions.backward(p)
         if p.chance(0.5):

@@ -7,6 +7,7 @@ from math import prod
 from lazygrad.codegen.index import ceil_div, unflatten
 from lazygrad.codegen.spec import MapSpec
 from lazygrad.codegen.stores import Element, Writer
+from lazygrad.graph.sizes import usual
 
 THREADS = 256
 MANY_WORKGROUPS = 64
@@ -39,7 +40,7 @@ def _write_runs(writer: Writer, size: int) -> None:
     # Four elements a thread keep enough loads in flight to reach the memory's speed. If they cannot be one vector,
     # they are four copies of the code, which only a large kernel repays.
     in_vectors = size % 4 == 0
-    is_large = code.limits.unroll and size > MANY_WORKGROUPS * threads
+    is_large = code.limits.unroll and usual(size) > MANY_WORKGROUPS * threads
     each = 4 if in_vectors or is_large else 1
     group, thread = code.launch(ceil_div(size, threads * each), threads)
     if in_vectors:

@@ -18,6 +18,7 @@ from lazygrad.codegen.spec import MatmulOperand, MatmulSpec, Tile
 from lazygrad.codegen.stores import Element, Writer
 from lazygrad.codegen.target import CHUNK
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import usual
 
 PATCH_ROWS, PATCH_COLUMNS = 4, 8  # how the threads of a subgroup are arranged, so that they read few distinct vectors
 
@@ -34,7 +35,7 @@ class OutputTile:
         down, across = ceil_div(m, tile.m), ceil_div(n, tile.n)
         group, _ = self.code.launch(parts * batches * down * across, tile.threads)
         # The short side runs fastest, so its operand stays cached.
-        if down >= across:
+        if usual(down) >= usual(across):
             self.part, self.batch, row, column = ix.unflatten(group, (parts, batches, down, across))
         else:
             self.part, self.batch, column, row = ix.unflatten(group, (parts, batches, across, down))
@@ -193,7 +194,7 @@ def write_matmul(writer: Writer, spec: MatmulSpec) -> None:
         a.stage(start + step * tile.depth, first_line)
         b.stage(start + step * tile.depth, first_line)
         code.barrier()
-        if steps > 1:
+        if steps != 1:
             with code.when(code.below(step, steps - 1)):
                 following = start + (code.variable(code.index(step), steps - 1) + 1) * tile.depth
                 a.fetch(following)

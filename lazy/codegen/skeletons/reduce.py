@@ -24,6 +24,7 @@ from lazygrad.codegen.skeletons.combine import REDUCING_OPS, Merge, Partial
 from lazygrad.codegen.spec import ReduceSpec
 from lazygrad.codegen.stores import Element, Writer
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import varies
 from lazygrad.ops.primitives import Op, identity
 
 
@@ -73,6 +74,10 @@ class _Reducer:
     def sweep(self, visit: Callable[[list[Expr]], None]) -> None:
         """Call `visit` with batches of steps that cover the row: whole batches in a loop, then the rest."""
         geometry, unroll = self.geometry, self.geometry.unroll
+        if varies(self.part_length):  # the last batch may overhang
+            with self.code.loop(ceil_div(self.part_length, geometry.lanes * geometry.width * unroll)) as iteration:
+                visit([iteration * unroll + i for i in range(unroll)])
+            return
         iterations = self.part_length // (geometry.lanes * geometry.width * unroll) if geometry.is_looped else 0
         if iterations:
             with self.code.loop(iterations) as iteration:

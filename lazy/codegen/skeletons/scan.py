@@ -8,6 +8,7 @@ from lazygrad.codegen import index as ix
 from lazygrad.codegen.ir import Value, literal, type_of
 from lazygrad.codegen.spec import ScanSpec
 from lazygrad.codegen.stores import Writer
+from lazygrad.graph.sizes import bounds_of
 from lazygrad.ops.primitives import Op
 
 THREADS = 256
@@ -42,8 +43,9 @@ def write_scan(writer: Writer, spec: ScanSpec) -> None:
         code.barrier()
         return code.select(code.below(lane - gap, lanes), earlier, literal(scan_identity(op), type))
 
-    if lanes > 1:
-        for power in range(ix.log2(lanes)):
+    most_lanes = min(bounds_of(lanes).high, THREADS)
+    if most_lanes > 1:
+        for power in range(ix.log2(most_lanes)):
             total = code.op(op, from_earlier_lane(total, 1 << power), total)
         carry = from_earlier_lane(total, 1)
         running = [code.op(op, carry, value) for value in running]

@@ -17,6 +17,7 @@ from lazygrad.codegen.spec import SortSpec
 from lazygrad.codegen.stores import Writer
 from lazygrad.codegen.target import WORD, Limits
 from lazygrad.graph.node import Node
+from lazygrad.graph.sizes import bounds_of, surely_less, usual, varies
 from lazygrad.ops.dtypes import DType
 from lazygrad.ops.primitives import Op
 
@@ -53,10 +54,14 @@ def sort_block(dtype: DType, limits: Limits) -> int:
     return block
 
 
+def _keeps_few(keep: int, length: int) -> bool:
+    return not varies(length) and surely_less(keep - 1, min(FEW_KEPT, length // PICKED_FROM))
+
+
 def write_sort(writer: Writer, spec: SortSpec) -> None:
     if isinstance(spec.node.arg, MergeRuns):
         _write_merge(writer, spec.node)
-    elif spec.node.arg.keep <= min(FEW_KEPT, spec.node.srcs[0].shape[-1] // PICKED_FROM):
+    elif _keeps_few(spec.node.arg.keep, spec.node.srcs[0].shape[-1]):
         _write_picks(writer, spec.node)
     else:
         _write_bitonic_sort(writer, spec.node)
@@ -155,7 +160,7 @@ def _write_bitonic_sort(writer: Writer, node: Node) -> None:
     code, source, (descending, keep) = writer.code, node.srcs[0], node.arg
     outer_shape, length = source.shape[:-1], source.shape[-1]
     rows, padded = prod(outer_shape), ix.power_of_two(length)
-    block = max(padded, MIN_BLOCK)
+    block = max(min(bounds_of(padded).high, sort_block(source.dtype, code.limits)), MIN_BLOCK)
     threads = block >> HELD_BITS
     group, thread = code.launch(ix.ceil_div(rows * padded, block), threads)
     last_key = combine.last_key(type_of(source.dtype))
@@ -188,7 +193,7 @@ def _write_merge(writer: Writer, node: Node) -> None:
     """Each thread finds, by bisection, how many of the elements before its own come from the left run."""
     code, source, (descending, run) = writer.code, node.srcs[0], node.arg
     length, threads = source.shape[-1], min(MERGE_THREADS, code.limits.threads)
-    fills_device = node.size >= MERGED_EACH * MERGE_THREADS * code.limits.units
+    fills_device = usual(node.size) >= MERGED_EACH * MERGE_THREADS * code.limits.units
     each = MERGED_EACH if fills_device and length % MERGED_EACH == 0 else 1
     group, thread = code.launch(ix.ceil_div(node.size, threads * each), threads)
     flat = (group * threads + thread) * each

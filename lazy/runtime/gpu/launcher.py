@@ -10,26 +10,25 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import count
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygrad.codegen.generalize import Generalizer
 from lazygrad.codegen.ir import CACHED_STATEMENTS, Kernel
 from lazygrad.codegen.target import Limits
 from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.program import Program
 from lazygrad.ops.dtypes import DType, bfloat16, float16
 from lazygrad.runtime.backend import Backend, Buffer, DeviceInfo, Executable
+from lazygrad.runtime.gpu.families import Families
 from lazygrad.runtime.gpu.float64 import warn_of_float64
 from lazygrad.runtime.gpu.pool import Memory, Pool, PooledBuffer
-from lazygrad.runtime.gpu.runner import SUBMIT_OPERATIONS, Batch, Compiled, PlanRunner
+from lazygrad.runtime.gpu.runner import SUBMIT_OPERATIONS, Batch, Compiled
 from lazygrad.runtime.interrupts import Uninterrupted
 from lazygrad.schedule.attention import widest_head
 from lazygrad.schedule.memory import size_class
-from lazygrad.schedule.plan import check_size, schedule
+from lazygrad.schedule.plan import Plan, check_size, schedule
 from lazygrad.schedule.reductions import ChooseTiling
 from lazygrad.schedule.tiles import Problem, Tiling, candidates
 
@@ -48,8 +47,7 @@ class KernelBackend(Backend):
         self.pool = Pool(self.allocate, self.free, self.stats)
         self.choose_tiling: ChooseTiling | None = None
         self.on_timed: Callable[[Kernel, float], None] | None = None  # set while profiling
-        self._generalize = Generalizer(limits)
-        self._plans_seen = count()
+        self._families = Families(self)
         self._compiled: BoundedCache[Kernel, Compiled] = BoundedCache(CACHED_STATEMENTS)
         self._pipelines: BoundedCache[str, Any] = BoundedCache(1024)
 
@@ -76,6 +74,10 @@ class KernelBackend(Backend):
     def bind(self, compiled: Compiled, buffers: Sequence[Memory], parameters: Any, offset: int) -> Any:
         """A dispatch that can be submitted many times."""
 
+    def with_grid(self, dispatch: Any, groups: int) -> Any | None:
+        """The same dispatch over another number of workgroups, or None to have it bound again, which is slower."""
+        return None
+
     @abstractmethod
     def submit(self, batch: Batch) -> Callable[[], bytes] | None:
         """Start the work. With reads, the result waits for their bytes, end to end, or raises a pending IndexError."""
@@ -97,7 +99,23 @@ class KernelBackend(Backend):
     def compile(self, program: Program) -> Executable:
         if not self.has_float64:
             warn_of_float64(program)
-        return PlanRunner(self, schedule(program, self.limits, self._tiling))
+        return self._families.executable(program)
+
+    def schedule(self, program: Program) -> Plan:
+        return schedule(program, self.limits, self._tiling)
+
+    def next_plan(self, program: Program) -> Plan:
+        """The plan with which `program` would run now."""
+        general = None if self._plans.get(program) else self._families.next_plan(program)
+        return general or self.schedule(program)
+
+    def forget_plans(self) -> None:
+        super().forget_plans()
+        self.forget_sizes()
+
+    def forget_sizes(self) -> None:
+        """Drop the general plans, and all knowledge of which sizes have changed."""
+        self._families = Families(self)
 
     def _tiling(self, problem: Problem) -> Tiling:
         if problem.narrow is bfloat16 and self.limits.matrix_unit is not None:
@@ -107,21 +125,18 @@ class KernelBackend(Backend):
     def release_memory(self) -> None:
         self.pool.release()
 
-    def load(self, kernels: Sequence[Kernel], exact: bool = False) -> list[Compiled]:
+    def load(self, kernels: Sequence[Kernel]) -> list[Compiled]:
         """Compile those of a plan's kernels that are new, all at once."""
         found = {kernel: self._compiled.get(kernel) for kernel in kernels}
-        plan = next(self._plans_seen)
-        unseen = [kernel for kernel, compiled in found.items() if compiled is None]
-        general = {kernel: kernel if exact else self._generalize(kernel, plan) for kernel in unseen}
-        sources = {kernel: self.source(each) for kernel, each in general.items()}
+        sources = {kernel: self.source(kernel) for kernel, compiled in found.items() if compiled is None}
         pipelines = {source: self._pipelines.get(source) for source in sources.values()}
-        new = {source: general[kernel] for kernel, source in sources.items() if pipelines[source] is None}
+        new = {source: kernel for kernel, source in sources.items() if pipelines[source] is None}
         for source, pipeline in zip(new, self.build([(kernel, source) for source, kernel in new.items()]), strict=True):
             pipelines[source] = pipeline
             self._pipelines.put(source, pipeline)
             self.stats.compiles += 1
         for kernel, source in sources.items():
-            found[kernel] = compiled = Compiled(general[kernel], pipelines[source])
+            found[kernel] = compiled = Compiled(kernel, pipelines[source])
             self._compiled.put(kernel, compiled, kernel.length)
         return [found[kernel] for kernel in kernels]  # type: ignore[misc]
 

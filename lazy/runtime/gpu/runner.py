@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress, pairwise
 from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from lazygrad.codegen.index import round_up
 from lazygrad.codegen.ir import Kernel
 from lazygrad.graph.cache import BoundedCache
+from lazygrad.graph.sizes import current
 from lazygrad.ops.dtypes import Number
 from lazygrad.runtime.backend import Buffer, Executable
 from lazygrad.runtime.gpu.pool import Memory, PooledBuffer
@@ -48,30 +49,36 @@ class Batch(NamedTuple):
 class _Parameters:
     """The plan's scalars, laid out so that each launch finds its own in one block."""
 
-    def __init__(self, backend: KernelBackend, plan: Plan, compiled: Sequence[Compiled]) -> None:
-        # `pack` lists a word for each scalar, then two more for each that has 64 bits, then the constants.
+    def __init__(
+        self,
+        backend: KernelBackend,
+        plan: Plan,
+    ) -> None:
+        # `pack` lists a word for each scalar, then two more for each that has 64 bits, then the run-time sizes.
         self._wide = [i for i, dtype in enumerate(plan.scalars) if dtype.itemsize == 8]
         self._wide_format = "<" + "".join("d" if plan.scalars[i].is_floating_point else "q" for i in self._wide)
         words_of = [[i] for i in range(len(plan.scalars))]
-        first_constant = len(plan.scalars)
+        first_size = len(plan.scalars)
         for i in self._wide:
-            words_of[i] = [first_constant, first_constant + 1]
-            first_constant += 2
+            words_of[i] = [first_size, first_size + 1]
+            first_size += 2
         self.offsets: list[int] = []
         places: list[int] = []  # for each word of the block: its place in that list
-        constants = [0]
-        for launch, (kernel, _) in zip(plan.launches, compiled, strict=True):
+        sizes = {0: 0}  # each with its place among them. The 0 pads the blocks
+        for launch in plan.launches:
             self.offsets.append(4 * len(places))
-            first = first_constant + len(constants)
             places += [word for scalar in launch.scalars for word in words_of[scalar]]
-            places += range(first, first + len(kernel.constants))
-            constants += kernel.constants
-            places += [first_constant] * (-len(places) % (backend.parameter_alignment // 4))
+            places += [first_size + sizes.setdefault(size, len(sizes)) for size in launch.kernel.sizes]
+            places += [first_size] * (-len(places) % (backend.parameter_alignment // 4))
         self._places = np.array(places, np.intp)
-        self._constants = np.array(constants, np.uint32)
+        self._sizes = list(sizes)
+        self.set_sizes(current)
         self._is_float = np.array([dtype.kind == "float" for dtype in plan.scalars], bool)
         self.buffer = backend.allocate_parameters(4 * len(places)) if places else None
         self.written: tuple[Sequence[Number], bytes] | None = None
+
+    def set_sizes(self, value_of: Callable[[int], int]) -> None:
+        self._size_words = np.array([value_of(size) % (1 << 32) for size in self._sizes], np.uint32)
 
     def pack(self, scalars: Sequence[Number]) -> bytes:
         values = np.array(scalars, np.float64)
@@ -80,22 +87,22 @@ class _Parameters:
         words = [np.where(self._is_float, floats, integers)]
         if self._wide:
             words.append(np.frombuffer(struct.pack(self._wide_format, *[scalars[i] for i in self._wide]), np.uint32))
-        return np.concatenate([*words, self._constants])[self._places].tobytes()
+        return np.concatenate([*words, self._size_words])[self._places].tobytes()
 
 
-def _operations(kernel: Kernel) -> int:
+def operations(kernel: Kernel) -> int:
     return kernel.flops + 10 * kernel.nbytes
 
 
-def _cuts(plan: Plan, most: float) -> list[int]:
+def _cuts(work: Sequence[int], most: float) -> list[int]:
     """Where each submit starts, and where the last ends."""
-    cuts, operations = [0], 0
-    for i, launch in enumerate(plan.launches):
-        if operations > most:
+    cuts, total = [0], 0
+    for i, amount in enumerate(work):
+        if total > most:
             cuts.append(i)
-            operations = 0
-        operations += _operations(launch.kernel)
-    return [*cuts, len(plan.launches)]
+            total = 0
+        total += amount
+    return [*cuts, len(work)]
 
 
 def _split(batch: Batch, cuts: list[int]) -> list[Batch]:
@@ -110,13 +117,10 @@ class PlanRunner(Executable):
     def __init__(self, backend: KernelBackend, plan: Plan) -> None:
         self._backend, self._plan = backend, plan
         self._compiled = backend.load([launch.kernel for launch in plan.launches])
-        self._parameters = _Parameters(backend, plan, self._compiled)
-        self._sizes = tuple(map(backend.rounded, plan.sizes))
+        self._parameters = _Parameters(backend, plan)
         self._slots = tuple(plan.outputs.values())
         self._scratch = sorted(set(range(plan.inputs, plan.inputs + len(plan.sizes))).difference(self._slots))
-        self._cuts = _cuts(plan, backend.submit_operations)
-        self._is_short = sum(_operations(launch.kernel) for launch in plan.launches) < SHORT_OPERATIONS
-        self._runs_unread = 0
+        self.runs = self._runs_unread = 0
         self.weight = sum(kernel.length for kernel in {launch.kernel for launch in plan.launches})
         self.outputs = tuple(plan.outputs)
         self.overwrites = plan.overwrites
@@ -129,6 +133,26 @@ class PlanRunner(Executable):
         for i, launch in enumerate(plan.launches):
             for slot in launch.slots:
                 self._users[slot].append(i)
+        self._start()
+
+    def _start(self) -> None:
+        work = [operations(launch.kernel) for launch in self._plan.launches]
+        self._set_sizes(self._plan.sizes, self._plan.output_bytes, work)
+
+    def _set_sizes(self, slot_bytes: Sequence[int], output_bytes: Sequence[int], work: Sequence[int]) -> None:
+        self._sizes, self._output_bytes = tuple(map(self._backend.rounded, slot_bytes)), output_bytes
+        self._cuts, self._is_short = _cuts(work, self._backend.submit_operations), sum(work) < SHORT_OPERATIONS
+
+    @property
+    def is_heavy(self) -> bool:
+        return not self._is_short
+
+    def _kernel(self, i: int) -> Kernel:
+        """That of a launch, with the sizes of this run."""
+        return self._plan.launches[i].kernel
+
+    def _dispatch(self, i: int, buffers: Sequence[Memory]) -> Any:
+        return self._backend.bind(self._compiled[i], buffers, self._parameters.buffer, self._parameters.offsets[i])
 
     def _moved_launches(self, memory: tuple[Memory, ...]) -> Iterable[int]:
         """Those that use other buffers than they were last bound to."""
@@ -143,17 +167,18 @@ class PlanRunner(Executable):
             buffers = [memory[slot] for slot in self._plan.launches[i].slots]
             dispatch = self._dispatches.get((i, *buffers))
             if dispatch is None:
-                parameters = self._parameters
-                dispatch = self._backend.bind(self._compiled[i], buffers, parameters.buffer, parameters.offsets[i])
+                dispatch = self._dispatch(i, buffers)
                 self._dispatches.put((i, *buffers), dispatch)
             dispatches[i] = dispatch
         self._last_bound, self._last_dispatches = memory, tuple(dispatches)
         self._bound.put(memory, self._last_dispatches)
         return self._last_dispatches
 
-    def _submit(self, memory: tuple[Memory, ...], scalars: Sequence[Number], reads: list[tuple[Memory, int]]) -> Any:
+    def _dispatches_on(self, memory: tuple[Memory, ...]) -> tuple[Any, ...]:
+        return self._bound.get(memory) or self._bind(memory)
+
+    def _submit(self, dispatches: tuple[Any, ...], scalars: Sequence[Number], reads: list[tuple[Memory, int]]) -> Any:
         backend, parameters = self._backend, self._parameters
-        dispatches = self._bound.get(memory) or self._bind(memory)
         written, upload = parameters.written, None
         if parameters.buffer is not None and (written is None or written[0] is not scalars):
             data = parameters.pack(scalars)
@@ -167,8 +192,8 @@ class PlanRunner(Executable):
                 backend.submit(part)
             wait = backend.submit(last)
         else:
-            for launch, seconds in zip(self._plan.launches, backend.time(batch), strict=True):
-                backend.on_timed(launch.kernel, seconds)
+            for i, seconds in enumerate(backend.time(batch)):
+                backend.on_timed(self._kernel(i), seconds)
         parameters.written = written
         backend.stats.launches += len(dispatches)
         return wait
@@ -181,16 +206,17 @@ class PlanRunner(Executable):
             return self._run(inputs, scalars, reads)
 
     def _run(self, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int]) -> list[Buffer]:
-        pool, nbytes = self._backend.pool, self._plan.output_bytes
+        pool, nbytes = self._backend.pool, self._output_bytes
         fresh = self._last_taken = pool.take(self._sizes, self._last_taken)
         memory = (*[buffer.memory for buffer in inputs], *fresh)
         mirrored = [i for i in reads if 0 < nbytes[i] <= MIRROR_BYTES][:MAX_MIRRORED]
         # A copy to the host costs a submit, so a plan whose results are left on the device stops sending them.
         mirrored = mirrored if self._runs_unread < PATIENCE else []
         self._runs_unread += 1
+        self.runs += 1
         copies = [(memory[self._slots[i]], round_up(nbytes[i], 4)) for i in mirrored]
         try:
-            wait = self._submit(memory, scalars, copies)
+            wait = self._submit(self._dispatches_on(memory), scalars, copies)
         except BaseException:
             pool.give_back_all(fresh)
             raise

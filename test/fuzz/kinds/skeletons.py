@@ -88,6 +88,7 @@ def fresh_matmul(p):
     """Shapes that fill tiles, overhang them or split the sum, in any dtype, with an epilogue."""
     sides = (1, 2, 3, 16, 17, 32, 40, 64, 65, 128, 132, 200, 260)
     m, n, k = p.choice(sides), p.choice(sides), p.pick(3, 4, 16, 20, 33, 64, 136, 1100, 2048, 4100, 17000)
+    m, n, k = map(p.resized, (m, n, k))
     batch, dtype = (
         p.pick((), (), (), (2,), (3,)),
         p.pick(*["float32"] * 5, "float16", "bfloat16", "float64", "int32", "int64"),
@@ -105,6 +106,8 @@ def fresh_matmul(p):
 def attention(p):
     batch, kv_heads, group = p.randint(1, 2), p.randint(1, 2), p.randint(1, 2)
     queries, keys = p.pick(1, 1, 2, 4, 5, 33, 64, 70), p.pick(1, 7, 33, 64, 130, 300)
+    batch, queries, keys = p.resized(batch), p.resized(queries), p.resized(keys)
+    p.require(batch * queries * keys in range(1, 300_000))
     width, dtype = p.pick(3, 4, 8, 16, 20, 32, 64), p.pick(*["float32"] * 5, "float16", "bfloat16", "float64")
     dtype = p.flavour.dtype or dtype
     q = p.shaped((batch, kv_heads * group, queries, width), dtype)
@@ -134,7 +137,9 @@ def convolution(p):
     channels, groups = p.pick(1, 3, 4, 16), p.pick(1, 1, 2)
     dtype, more = ("float32", 0) if p.flavour.dtype is None else (p.flavour.dtype, 16)  # more than a few rows
     channels += more
-    x = p.shaped((p.randint(1, 3), channels * groups, p.randint(5, 12), p.randint(5, 17)), dtype, exact=True)
+    batch, height, width = (p.resized(p.randint(*ends)) for ends in ((1, 3), (5, 12), (5, 17)))
+    p.require(batch and min(height, width) >= 5)
+    x = p.shaped((batch, channels * groups, height, width), dtype, exact=True)
     form, kernel = p.pick("pool", "plain", "plain", "transposed"), (p.randint(1, 3), p.randint(1, 3))
     if form == "pool":
         p.result(f"F.{p.pick('max', 'avg')}_pool2d({x}, {p.pick(2, 4)}, {p.randint(1, 2)}, {p.randint(0, 1)})")

@@ -22,7 +22,7 @@ EARLY_WORDS = 64  # registers for the loads that a step starts together
 
 def vectors_each(node: Node, lanes: int) -> int:
     """How many vectors of a row of q, k or v each lane holds."""
-    return ceil_div(node.shape[-1], 4 * lanes)
+    return ceil_div(int(node.shape[-1]), 4 * lanes)
 
 
 def line_words(v: Node, lanes: int) -> int:

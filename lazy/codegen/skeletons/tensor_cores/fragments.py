@@ -59,7 +59,7 @@ class SharedTile:
         if found := reader.stored_chunk(node, [line.at(column) for column in columns], self.dtype):
             buffer, position = found
             count = literal(CHUNK)
-            if size % CHUNK:
+            if size % CHUNK != 0:
                 count = code.select(code.below(chunk, size // CHUNK), count, literal(size % CHUNK))
             places = code.index(to), code.index(position), code.select(wanted, count, literal(0))
             code.do(Do.START_COPY, *places, detail=(self.array, reader.inputs[buffer]))

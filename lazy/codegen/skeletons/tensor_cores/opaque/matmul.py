@@ -66,7 +66,7 @@ class _Product:
             for tile, source in self._sources(step):
                 tile.stage(source)
             code.barrier()
-            if steps > 1:
+            if steps != 1:
                 with code.when(code.all(code.below(step, steps - 1), code.always())):
                     self._fetch(code.variable(code.index(step), steps - 1) + 1)
             code.repeat(fragments, self._multiply, fragments if code.limits.unroll else 1)

@@ -15,6 +15,7 @@ from lazygrad.codegen.index import Expr, ceil_div
 from lazygrad.codegen.ir import SUBGROUP_NUMBER, Array, Do, FragmentLayout, Type, Value, literal
 from lazygrad.codegen.skeletons.tensor_cores.chunks import Source, chunk_columns, packed
 from lazygrad.codegen.target import CHUNK, MatrixUnit
+from lazygrad.graph.sizes import rising
 from lazygrad.ops.dtypes import float16
 from lazygrad.ops.primitives import Op
 
@@ -23,6 +24,11 @@ Fragments = list[list[Value]]  # those of a block, row by row
 
 def subgroup_number(code: Builder, unit: MatrixUnit) -> Expr:
     return code.variable(SUBGROUP_NUMBER, code.threads // unit.threads)
+
+
+def _mask(elements: int) -> int:
+    """The bits of a word that its first so many elements take."""
+    return (1 << 16 * min(max(elements, 0), 2)) - 1
 
 
 class _Tile:
@@ -91,9 +97,8 @@ class OperandTile(_Tile):
     def _without_excess(self, words: Value, exists: Value, chunk: Expr, size: int) -> Value:
         """A chunk of a line of `size` elements, with zeros for those that are past its end."""
         code, (whole_chunks, rest) = self.code, divmod(size, CHUNK)
-        if rest:
-            mask = (1 << 16 * rest) - 1
-            masks = code.vector([literal(mask >> 32 * word & 0xFFFF_FFFF) for word in range(4)])
+        if rest != 0:
+            masks = code.vector([literal(rising(_mask, rest - 2 * word)) for word in range(4)])
             words = code.select(code.below(chunk, whole_chunks), words, code.op(Op.AND, words, masks))
         exists = code.all(exists, code.below(chunk, ceil_div(size, CHUNK)))
         return code.select(exists, words, code.vector([literal(0)] * 4))

@@ -1,0 +1,100 @@
+"""Lengths that change: training on batches of random length, and kernels with extents beside their static forms."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import lazygrad as lg
+from benchmarks import machine, models, workloads
+from benchmarks.machine import TORCH_DEVICE, sized
+from benchmarks.timing import Runner
+from lazygrad.runtime.gpu import families
+
+BATCH, SHORTEST, LONGEST = sized((32, 16, 256), (4, 5, 40))
+WARM_UP, STEPS = sized((20, 300), (4, 8))
+CLASSES = 16
+SHAPE = models.BERT_BASE
+WIDTH, HEADS, HIDDEN = SHAPE["width"], SHAPE["heads"], SHAPE["hidden"]
+
+
+def tagger(library, **shape):
+    """The encoder, with a class for each token."""
+    return library.nn.Sequential(models.encoder(library, **shape), library.nn.Linear(shape["width"], CLASSES))
+
+
+def train(step, upload, wait, batches):
+    """The losses of the first steps, and the seconds that one of the rest takes."""
+    losses = [step(upload(ids), upload(ids % CLASSES)).item() for ids in batches[:WARM_UP]]
+    start = time.perf_counter()
+    for ids in batches[WARM_UP:]:
+        step(upload(ids), upload(ids % CLASSES))
+    wait()
+    return losses, (time.perf_counter() - start) / STEPS
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, lg.jit], ids=["no_jit", "jit"])
+def test_train_random_lengths(row, wrap):
+    """An encoder like BERT-base, with clipping and AdamW. Whatever compiles after the first steps is in the time."""
+    random = np.random.default_rng(0)
+    lengths = random.integers(SHORTEST, LONGEST + 1, WARM_UP + STEPS)
+    batches = [random.integers(0, 1000, (BATCH, length)) for length in lengths]
+    source = models.in_torch(tagger, SHAPE)
+    ours = wrap(workloads.training_step(lg, models.in_lazygrad(tagger, SHAPE, source)))
+    expected, seconds = train(workloads.training_step(torch, source), workloads.on_torch, machine.torch_wait, batches)
+    compiles = lg.stats().compiles
+    losses, row.seconds = row.benchmark.pedantic(train, (ours, lg.tensor, lg.synchronize, batches), rounds=1)
+    row.peers = [("eager", seconds, 0.75)]
+    row.benchmark.extra_info["seconds"] = {"lazygrad": row.seconds, "eager": seconds}
+    row.note("compiles", lg.stats().compiles - compiles)
+    np.testing.assert_allclose(losses, expected, atol=5e-3, rtol=0)
+
+
+def attend(library, x):
+    q, k, v = (models.split_heads(part, HEADS) for part in x.chunk(3, -1))
+    return library.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+# Each with the shapes of its operands, for a length.
+KERNELS = {
+    "linear": (lambda _, x, weight: x @ weight.T, lambda n: [(BATCH, n, WIDTH), (HIDDEN, WIDTH)]),
+    "weight_gradient": (
+        lambda _, gradient, x: gradient.flatten(0, 1).T @ x.flatten(0, 1),
+        lambda n: [(BATCH, n, HIDDEN), (BATCH, n, WIDTH)],
+    ),
+    "attention": (attend, lambda n: [(BATCH, n, 3 * WIDTH)]),
+    "layer_norm": (lambda library, x: library.nn.functional.layer_norm(x, (HIDDEN,)), lambda n: [(BATCH, n, HIDDEN)]),
+    "merge_heads": (lambda _, x: x.transpose(1, 2).flatten(2) * 2, lambda n: [(4 * BATCH, HEADS, n, WIDTH // HEADS)]),
+    "column_sum": (lambda _, x: x.sum((0, 1)), lambda n: [(BATCH, n, HIDDEN)]),
+    "softmax": (lambda _, x: x.softmax(-1), lambda n: [(BATCH, HEADS, n, n)]),
+    "convolution": (
+        lambda library, x, weight: library.nn.functional.conv2d(x, weight, padding=1),
+        lambda n: [(BATCH, WIDTH // 12, n // 4, n // 4 + 7), (WIDTH // 12, WIDTH // 12, 3, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_extents(row, monkeypatch, name):
+    """The same work with a general plan and with a static one, at an odd length."""
+    if lg.get_default_device().type == "numpy":
+        pytest.skip("numpy has no kernels")
+    for threshold in ("IN_A_ROW", "HEAVY_IN_A_ROW", "OFTEN"):  # or the general plan would soon give way
+        monkeypatch.setattr(families, threshold, 1 << 40)
+    (function, shapes), length, random = KERNELS[name], sized(201, 37), np.random.default_rng(0)
+
+    def operands(length):
+        return [lg.tensor(random.random(shape, np.float32) - 0.5) for shape in shapes(length)]
+
+    static, general, tensors = *(lg.jit(lambda *each: function(lg, *each)) for _ in range(2)), operands(length)
+    static(*tensors)
+    lg.get_default_device()._backend.forget_plans()
+    general(*operands(length - 22))
+    row.race(Runner("lazygrad", lambda: general(*tensors)), Runner("static", lambda: static(*tensors), target=0.91))
+
+    with lg.profile() as profile:
+        result = general(*tensors)
+    assert any("N" in kernel.name for kernel in profile.kernels), "the plan has no extents"
+    expected = function(torch, *(torch.tensor(each.numpy(), device=TORCH_DEVICE) for each in tensors)).cpu().numpy()
+    np.testing.assert_allclose(result.numpy(), expected, rtol=1e-3, atol=1e-3 * np.abs(expected).max())
