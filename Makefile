@@ -18,7 +18,7 @@ HUB_UNREACHABLE = 3
 PYTEST = GALLIVM_PERF=nopt OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -q -n 2 --dist worksteal -p no:benchmark
 LAVAPIPE = build/lavapipe
 
-.PHONY: run chat test test-dawn lint bench typing
+.PHONY: run chat test test-torch test-dawn lint bench typing
 
 run:
 	$(PREPARE)
@@ -34,6 +34,11 @@ chat:
 test:
 	$(PREPARE) --adapter test $(EXTRAS)
 	$(PYTEST) $(ARGS)
+
+# The device for PyTorch changes PyTorch for a whole process, so its tests cannot share a run with the others.
+test-torch:
+	$(PREPARE) --adapter test peers $(EXTRAS)
+	$(PYTEST) test/torch_device $(ARGS)
 
 # Dawn refuses Debian's software driver, and conda-forge's has matrices too.
 test-dawn: $(LAVAPIPE)/share/vulkan/icd.d

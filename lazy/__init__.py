@@ -74,6 +74,9 @@ if _typing.TYPE_CHECKING:
     from lazygrad import utils as utils
     from lazygrad._jit import jit as jit
     from lazygrad.nn._mount import mount as mount
+    from lazygrad.nn._torch import from_torch as from_torch
+    from lazygrad.nn._torch import to_torch as to_torch
+    from lazygrad.nn._torch import torch_device as torch_device
     from lazygrad.nn._web.export import export_web as export_web
     from lazygrad.nn.functional import celu as celu
     from lazygrad.nn.functional import selu as selu
@@ -117,12 +120,15 @@ _LATE = {
     "celu": "nn.functional",
     "explain": "tools.explain",
     "export_web": "nn._web.export",
+    "from_torch": "nn._torch",
     "jit": "_jit",
     "load": "nn.serialization",
     "mount": "nn._mount",
     "profile": "tools.profile",
     "save": "nn.serialization",
     "selu": "nn.functional",
+    "to_torch": "nn._torch",
+    "torch_device": "nn._torch",
 }
 
 if not _typing.TYPE_CHECKING:

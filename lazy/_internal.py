@@ -7,11 +7,20 @@ from typing import TYPE_CHECKING
 
 from lazygrad._absent import advice, lookup, missing
 from lazygrad.functions.attention import scaled_dot_product_attention
-from lazygrad.functions.composites import class_indices, class_loss, dropout, gelu, normalize, pick_class, silu
+from lazygrad.functions.composites import (
+    class_indices,
+    class_loss,
+    dropout,
+    gelu,
+    normalize,
+    normalize_gradients,
+    pick_class,
+    silu,
+)
 from lazygrad.functions.gathering import embedding, gathered, one_hot
 from lazygrad.functions.padding import framed, pad, trimmed
 from lazygrad.functions.products import contract, linear
-from lazygrad.functions.shaping import overlap_added, sliced, windows
+from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
 from lazygrad.graph.lock import lock, locked
 from lazygrad.ops.dtypes import DType, float32
@@ -22,11 +31,19 @@ from lazygrad.runtime.changes import ReportingDict, note_change
 from lazygrad.runtime.compute import no_collection
 from lazygrad.runtime.devices import Device, resolve
 from lazygrad.runtime.transaction import Transaction
+from lazygrad.tensor import frontend
 from lazygrad.tensor.arguments import need_float, need_tensors
 from lazygrad.tensor.core import Tensor, wrap, writable
-from lazygrad.tensor.evaluation import realize_step, realize_with_step
+from lazygrad.tensor.evaluation import (
+    foreign_backward,
+    note_gradients,
+    realize_step,
+    realize_unread,
+    realize_with_step,
+    start_early,
+)
 from lazygrad.tensor.hints import hinted, hinting, kind_of
-from lazygrad.tensor.nested import map_leaves
+from lazygrad.tensor.nested import leaves, map_leaves
 from lazygrad.tensor.promotion import Fixed, autocasted, precise, wide
 from lazygrad.tensor.ranges import need_countable, need_possible
 from lazygrad.tensor.views import Reshape
@@ -36,13 +53,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fixed", "ReportingDict", "advice", "after_backward_through", "all_or_nothing", "autocasted", "class_indices",
-    "class_loss", "contract", "device_info", "dropout", "embedding", "framed", "fresh_scalars", "gathered", "gelu",
-    "guard", "hinted", "hinting", "is_recording", "kind_of", "linear", "lock", "locked", "lookup", "map_leaves",
-    "missing", "need_countable", "need_float", "need_possible", "need_tensors", "no_collection", "normalize",
-    "note_call", "note_change", "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad",
-    "pick_class", "precise", "read_only", "realize_step", "realize_with_step", "release_memory", "resolve",
-    "scaled_dot_product_attention", "silu", "sliced", "storage_key", "trimmed", "watch", "web_bundle", "wide",
-    "windows", "writable",
+    "class_loss", "contract", "device_info", "dropout", "embedding", "foreign_backward", "framed", "fresh_scalars",
+    "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves", "linear", "lock",
+    "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible", "need_tensors",
+    "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients", "note_scheduled",
+    "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class", "precise", "read_only",
+    "realize_step", "realize_unread", "realize_with_step", "release_memory", "reshaped", "resolve",
+    "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed", "watch", "web_bundle",
+    "wide", "windows", "writable",
 ]  # fmt: skip
 
 
@@ -75,6 +93,11 @@ def all_or_nothing(tensors: Iterable[Tensor], undo: Callable[[], None]) -> Trans
     for tensor in tensors:
         transaction.save(tensor._cell)
     return transaction
+
+
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`view` without its checks."""
+    return tensor._viewed(Reshape(shape))
 
 
 def storage_key(tensor: Tensor) -> Hashable:

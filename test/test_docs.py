@@ -30,6 +30,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their kernels have tests of their own, and are slow to compile.
 HOST_ONLY = ("gpt2.md", "browser.md", "web-mlp.md", "several-gpus.md", "llm.md", "lora.md")
+RUN_APART = "pytorch.md"  # its samples change PyTorch for the whole process, so torch_device/ runs them
 
 
 def blocks(page, language):
@@ -50,7 +51,9 @@ def commands(page):
 
 
 def pages_with(samples):
-    return pytest.mark.parametrize("manual", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "manual", [page for page in PAGES if samples(page) and page.name != RUN_APART], ids=lambda page: page.name
+    )
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Number
 from operator import call, is_
 from typing import Any, NamedTuple
@@ -71,8 +71,50 @@ class Guard(NamedTuple):
         return f"`{path}`. Move that out of the function, and pass in what it needs as tensors"
 
 
+class _Dicts:
+    """Dicts of which every entry has a guard. One look at them all is several times quicker than those guards are.
+
+    Each layer of PyTorch's has twenty attributes, and a dozen of them are empty dicts for hooks.
+    """
+
+    def __init__(self) -> None:
+        self._dicts: dict[int, dict[Any, Any]] = {}
+        self._empty: list[dict[Any, Any]] = []
+        self._views: list[Collection[Any]] = []
+        self._lengths: list[int] = []
+        self._entries: list[Any] = []
+
+    def add(self, holder: dict[Any, Any]) -> None:
+        if id(holder) not in self._dicts:
+            self._dicts[id(holder)] = holder
+            self._note(holder)
+
+    def has(self, holder: object) -> bool:
+        return id(holder) in self._dicts
+
+    def _note(self, holder: dict[Any, Any]) -> None:
+        if not holder:
+            self._empty.append(holder)
+        for view in (holder.keys(), holder.values()) if holder else ():
+            self._views.append(view)
+            self._lengths.append(len(view))
+            self._entries += view
+
+    def are_untouched(self) -> bool:
+        if any(self._empty) or list(map(len, self._views)) != self._lengths:
+            return False
+        return all(map(is_, itertools.chain.from_iterable(self._views), self._entries))
+
+    def look_again(self) -> None:
+        """For when the guards hold although an entry is another object, as an equal number is."""
+        self._empty, self._views, self._lengths, self._entries = [], [], [], []
+        for holder in self._dicts.values():
+            self._note(holder)
+
+
 class Guards:
     def __init__(self) -> None:
+        self.dicts = _Dicts()
         self._polled: list[Guard] = []
         # The same again, in a form that can be compared with no loop in Python.
         self._reads: list[Read] = []
@@ -85,12 +127,17 @@ class Guards:
         self._needed: list[Any] = []
         weakref.finalize(self, changes.unsubscribe, self._inbox, self._subscribed).atexit = False
 
-    def add(self, path: str, read: Read, reporter: object = None) -> Any:
-        """Guard on a stored value, and give it. `reporter` is an object that reports each change of it."""
+    def add(self, path: str, read: Read, reporter: object = None, holder: object = None) -> Any:
+        """Guard on a stored value, and give it.
+
+        `reporter` is an object that reports each change of it, and `holder` the dict from which it is read.
+        """
         value = read()
         guard = Guard(path, read, self._keep(path, value))
         if reporter is not None:
             self._reported_by(reporter).append(guard)
+        elif self.dicts.has(holder):
+            self._polled.append(guard)
         else:
             self._polled.append(guard)
             self._reads.append(read)
@@ -127,9 +174,14 @@ class Guards:
     def hold(self) -> bool:
         """The check before each replay."""
         is_identical = all(map(is_, map(call, self._reads), map(call, self._values)))
-        if is_identical and not self._inbox and not self._lost:
+        are_untouched = self.dicts.are_untouched()
+        if is_identical and are_untouched and not self._inbox and not self._lost:
             return all(map(Guard.holds, self._computed))
-        return self.broken() is None
+        if self.broken() is not None:
+            return False
+        if not are_untouched:
+            self.dicts.look_again()
+        return True
 
     def broken(self) -> Guard | None:
         """A guard that does not hold, if there is one."""
@@ -156,12 +208,12 @@ def _only_plain_differ(guard: Guard) -> bool:
 
 
 def _on_loss(reference: weakref.ref[Guards], path: str) -> Callable[[object], None]:
-    def let_go(_: object) -> None:
+    def let_go(_: object, guard: type[Guard] = Guard) -> None:  # as Python exits, the global may be gone
         # The guards can never hold again, and the dicts that they read may be all that keeps a model's weights.
         guards = reference()
         if guards is not None:
-            guards._lost.append(Guard(path, object, None))
-            guards._reported = {}
+            guards._lost.append(guard(path, object, None))
+            guards._reported, guards.dicts = {}, _Dicts()
             guards._polled, guards._reads, guards._values, guards._computed = [], [], [], []
 
     return let_go

@@ -18,6 +18,7 @@ from lazygrad.graph.lock import lock
 from lazygrad.runtime.cell import watching
 from lazygrad.runtime.compute import no_collection
 from lazygrad.runtime.devices import chosen_default
+from lazygrad.tensor import frontend
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.tape import mode
 
@@ -129,11 +130,14 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """
     if not callable(function):
         raise TypeError(f"jit: needs a function or a module, not {type(function).__name__}")
-    jitted = _Jitted(function)
+    jitted, adapted = _Jitted(function), None
 
     @functools.wraps(function, updated=())
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        result: Result = jitted.call(args, kwargs)
+        nonlocal adapted
+        if adapted is None and frontend.current is not None:  # which may come after the function is defined
+            adapted = frontend.current.jitted(function, lambda ours: _Jitted(ours).call)
+        result: Result = jitted.call(args, kwargs) if adapted is None else adapted(args, kwargs)
         return result
 
     return call

@@ -15,7 +15,7 @@ import os
 import random
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -65,6 +65,7 @@ from lazygrad.capture.signature import is_trainable
 from lazygrad.capture.uses import ANY_ATTRIBUTE, ANY_DATA, Use, uses_of
 from lazygrad.runtime.cell import Cell
 from lazygrad.runtime.changes import ReportingDict
+from lazygrad.tensor import frontend
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.nested import fold
 
@@ -111,6 +112,7 @@ class Reach:
         self._loose: set[str] = set()
         self._optional: set[str] = set()
         self._whole: dict[int, _Whole] = {}
+        self._foreign: list[tuple[str, Any]] = []  # the objects of another library that only it can guard
         # The function may put one object in the place of another of its class for a while, as a `with` block does.
         self._uses_by_class: defaultdict[type, set[Use]] = defaultdict(set)
 
@@ -140,6 +142,8 @@ class Reach:
                 self._follow(*self._todo.popleft())
             asked = [self._loose_attributes(whole) for whole in list(self._whole.values())]
             is_growing = any(asked) or bool(self._todo)
+        for path, read in frontend.current.guards(self._foreign) if frontend.current else ():
+            self.guards.add_computed(path, read, read())
 
     def _in_argument(self, path: str, leaf: Any) -> None:
         if not isinstance(leaf, Tensor) or is_trainable(leaf):
@@ -171,7 +175,7 @@ class Reach:
         """Guard on an entry of a dict, and give it."""
         read = partial(holder.get, key, MISSING)
         if self._is_new(holder if owner is None else owner, "entry", key):
-            self.guards.add(path, read, holder if type(holder) is ReportingDict else None)
+            self.guards.add(path, read, holder if type(holder) is ReportingDict else None, holder)
         return read()
 
     def _follow(self, path: str, value: Any, use: Use) -> None:
@@ -182,6 +186,10 @@ class Reach:
             return
         if issubclass(kind, Tensor) and self._is_new(value, "tensor"):
             self._tensor(path, value)
+        elif frontend.current and issubclass(kind, frontend.current.stateful) and self._is_new(value, "foreign"):
+            self._foreign.append((path, value))
+            for hook in frontend.current.hooks(value):
+                self._visit(f"a hook of {path}", hook)
         for name, inner in use.attributes.items():
             self._attribute(path, value, name, inner)
         for key, inner in use.items.items():
@@ -356,6 +364,9 @@ class Reach:
         is_long = len(container) > MAX_ENTRIES
         if isinstance(container, (tuple, frozenset)):
             found = [] if is_long else [(f"{path}[{i}]", entry) for i, entry in enumerate(container)]
+        elif type(container) is set and not container:
+            found = []  # a length is quicker to read
+            self.guards.add(f"the length of {path}", container.__len__)
         elif is_long or not isinstance(container, (dict, list)) or _is_table(container):
             found = []
             for part in (container.keys(), container.values()) if isinstance(container, dict) else (container,):
@@ -366,7 +377,9 @@ class Reach:
             if type(container) is ReportingDict:
                 self._keys(path, container)
             else:
-                self.guards.add(f"the keys of {path}", partial(has_entries, container, tuple(container)))
+                self.guards.add(
+                    f"the keys of {path}", partial(has_entries, container, tuple(container)), holder=container
+                )
             found = [(f"{path}[{key!r}]" if is_plain(key) else f"{path}[...]", key) for key in container]
             found += [(inner, self._entry(inner, container, key)) for inner, key in found]
         else:
@@ -381,7 +394,7 @@ class Reach:
         if type(holder) is ReportingDict:
             self.guards.add(path, partial(tuple, holder), reporter=holder)
         else:
-            self.guards.add(f"the length of {path}", holder.__len__)
+            self.guards.add(f"the length of {path}", holder.__len__, holder=holder)
 
     def _follow_whole(self, path: str, value: Any) -> None:
         kind = type(value)
@@ -425,6 +438,11 @@ class Reach:
             self._visit(kind.__name__, kind)  # its metaclass
         elif issubclass(kind, ModuleType) and author_of_module(value) is not Author.USER:
             return
+        if described.third_parties or kind is OrderedDict:  # all its attributes are about to get guards
+            holders: list[Any] = [attributes_of(value), *attributes_of(value).values()]
+            for holder in holders:
+                if type(holder) in (dict, OrderedDict) and len(holder) <= MAX_ENTRIES:
+                    self.guards.dicts.add(holder)
         sure, data, methods = offered_names(value)
         self._whole[id(value)] = _Whole(path, value, data, methods, sure)
         for name in sorted(sure):

@@ -93,7 +93,7 @@ def normalize(
     if bias is not None:
         result = result + bias.detach()
     result = cast(result, input._dtype)
-    record_joint(result, (input, weight, bias), _normalize_gradients, input, weight, mean, factor, axes, eps)
+    record_joint(result, (input, weight, bias), normalize_gradients, input, weight, mean, factor, axes, eps)
     return result, mean, variance
 
 
@@ -102,7 +102,7 @@ def _is_constant(weight: Tensor, axes: Axes, rank: int) -> bool:
     return all(size == 1 for axis, size in enumerate(weight._shape, rank - len(weight._shape)) if axis in axes)
 
 
-def _normalize_gradients(
+def normalize_gradients(
     gradient: Tensor,
     wanted: Sequence[bool],
     x: Tensor,

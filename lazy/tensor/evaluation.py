@@ -14,7 +14,8 @@ While `jit` records, nothing is computed.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from math import prod
 from operator import attrgetter, call
 from typing import TYPE_CHECKING
@@ -110,6 +111,33 @@ def after_backward(outputs: Sequence[Tensor], grad_fns: Sequence[GradFn]) -> Non
         on_the_way = [grad_fn.loss() for grad_fn in grad_fns if grad_fn.loss is not None]
         _next_step.losses.update(output._cell for output in outputs)
         _next_step.losses.update(filter(None, on_the_way))
+
+
+@contextmanager
+def foreign_backward(outputs: Sequence[Tensor], earlier_grads: Sequence[Tensor]) -> Iterator[None]:
+    """Around a backward pass that another library makes from our ops."""
+    if earlier_grads:
+        realize_step(earlier_grads)
+    outer, mode.in_backward = mode.in_backward, True
+    try:
+        with no_collection():
+            yield
+    finally:
+        mode.in_backward = outer
+    after_backward(outputs, ())
+
+
+def start_early(tensor: Tensor) -> None:
+    """Compute a value that is sure to be stored, unless it is part of a recording or of a backward pass."""
+    if watching.watcher is None and not mode.in_backward:
+        realize_cells([tensor._cell])
+
+
+def realize_unread() -> None:
+    """Compute every tensor that is alive, for a library whose `synchronize` promises that."""
+    if watching.watcher is None:
+        realize_cells([cell for cell in dict.fromkeys(map(call, _unread.cells[:])) if cell is not None])
+        _unread.note_plan()
 
 
 class _Unread:

@@ -14,12 +14,14 @@ from lazygrad.runtime.cell import read_to_host, realize_cells
 from lazygrad.tensor.arguments import axis_of, need_tensor
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.evaluation import before_read, note_memory
+from lazygrad.tensor.frontend import unwrapped
 from lazygrad.tensor.hints import hinted
 from lazygrad.tensor.size import Size
 
 
 def realize(*tensors: Tensor) -> None:
     """Compute these now, in one plan. It starts the work and does not wait for it."""
+    tensors = tuple(map(unwrapped, tensors))
     for tensor in tensors:
         need_tensor("realize", tensor)
     realize_cells([tensor._cell for tensor in tensors])

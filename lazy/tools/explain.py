@@ -13,6 +13,7 @@ from lazygrad.runtime.devices import backend_module
 from lazygrad.runtime.gpu.launcher import KernelBackend
 from lazygrad.schedule.plan import schedule
 from lazygrad.tensor.core import Tensor
+from lazygrad.tensor.frontend import unwrapped
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def explain(*tensors: Tensor) -> Explanation:
     It prints as a list. Each of its `.kernels` has a `.name`, a `.source` and a `.reason` for ending where it does.
     The numpy backend fuses nothing, so for its tensors this is the plan for a GPU with WebGPU's default limits.
     """
+    tensors = tuple(map(unwrapped, tensors))
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
         raise TypeError("explain: pass one or more tensors, each as an argument of its own")
     devices = {tensor._cell.device for tensor in tensors}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lazygrad.codegen.ir import Kernel
 from lazygrad.runtime.devices import Device, resolve
 from lazygrad.runtime.gpu.launcher import KernelBackend
+from lazygrad.tensor.frontend import unwrapped
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def profile(device: str | Device | None = None) -> Iterator[Profile]:
 
     Work is lazy, so realize or read results inside the block. Each plan is waited for, which slows the program down.
     """
-    backend = resolve(device)._backend
+    backend = resolve(unwrapped(device))._backend
     if not isinstance(backend, KernelBackend):
         raise RuntimeError(f"profile: {backend.info.device} launches no kernels; use a GPU, or Python's cProfile")
     result, outer = Profile(), backend.on_timed

@@ -46,14 +46,18 @@ def export_web(
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"export_web: {target} is a file, not a folder")
     owners = [getattr(function, "__self__", function) for function in functions.values()]
-    modules = list(dict.fromkeys(owner for owner in owners if isinstance(owner, Module)))
+    other = _internal.frontend.current
+    kinds = (Module,) if other is None else (Module, other.module)
+    modules: list[Any] = list(dict.fromkeys(owner for owner in owners if isinstance(owner, kinds)))
     names: dict[str, Tensor] = {}
     for number, module in enumerate(modules):
         names |= {f"{number}.{key}" if number else key: value for key, value in module.state_dict().items()}
-    bundle = _internal.web_bundle(names)
+    bundle = _internal.web_bundle({name: _internal.frontend.unwrapped(x) for name, x in names.items()})
     with _evaluating(modules):
         for name, function in functions.items():
-            bundle.add(name, function, examples[name])
+            ours = list(map(_internal.frontend.unwrapped, examples[name]))
+            is_foreign = any(not isinstance(x, Tensor) for x in examples[name]) or not ours
+            bundle.add(name, other.exportable(function) if other and is_foreign else function, ours)
 
     # State that starts as zeros, as a cache does, is not worth a download.
     zeros = {name for name in bundle.state if not _bytes(bundle.arrays[name]).any()}
@@ -83,7 +87,7 @@ def _by_name(model: Any, inputs: Any) -> tuple[dict[str, Function], dict[str, li
             raise TypeError(f"export_web: needs a module or a function, not {type(function).__name__}")
         examples[name] = list(inputs[name]) if isinstance(inputs[name], tuple | list) else [inputs[name]]
         for value in examples[name]:
-            if not isinstance(value, Tensor):
+            if not isinstance(_internal.frontend.unwrapped(value), Tensor):
                 raise TypeError(
                     f"export_web: example inputs must be tensors, not {type(value).__name__}: "
                     "make it one with lazygrad.tensor, or fix its value with functools.partial"

@@ -1,0 +1,14 @@
+"""The kernels, by topic. Importing this fills `dispatch.KERNELS`."""
+
+from lazygrad.nn._torch.ops import (  # noqa: F401
+    elementwise,
+    embeddings,
+    images,
+    indexing,
+    layers,
+    lists,
+    products,
+    random,
+    reductions,
+    storage,
+)

@@ -1,0 +1,48 @@
+"""Random numbers. They come from our generator, which `torch.manual_seed` seeds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+import lazygrad as lg
+from lazygrad import Tensor
+from lazygrad._internal import wide
+from lazygrad.nn._torch.dispatch import implement, implements, kernel, like_first, ours, store
+from lazygrad.nn._torch.memory import our_dtype
+
+
+def _drawing(method: str) -> Any:
+    return lambda x, *args, **options: getattr(lg.empty_like(x), method)(*args, **options)
+
+
+implement("uniform", _drawing("uniform_"))
+implement("exponential", _drawing("exponential_"))
+implement("normal_.default normal_functional", _drawing("normal_"))
+implement("bernoulli.Tensor bernoulli.p bernoulli_.float", _drawing("bernoulli_"))
+implement("bernoulli.default", lg.bernoulli)
+implement("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", lg.normal)
+implement("multinomial", lg.multinomial)
+implement("random.default random.to", _drawing("random_"))
+implement("random.from", _drawing("random_"))
+
+
+@kernel("randperm.generator_out")
+def randperm(count: int, *, generator: Any, out: torch.Tensor) -> torch.Tensor:
+    order = lg.randperm(count, generator=ours(generator), dtype=our_dtype(out.dtype))
+    store("randperm", out.resize_(count), order)
+    return out
+
+
+@implements("native_dropout", like_first)
+def dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
+    if training is False:
+        return x, lg.ones_like(x, dtype=lg.bool)
+    kept = lg.rand(x.shape, device=x.device) >= p
+    return dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0), kept
+
+
+@implements("native_dropout_backward", like_first)
+def dropout_backward(gradient: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return (wide(gradient) * kept * scale).to(lg.result_type(gradient, 1.0))

@@ -1,0 +1,112 @@
+"""Tensors on the device: their data, their errors, and the ops that go to the CPU."""
+
+import warnings
+
+import pytest
+import torch
+from torch_device.architectures import make
+from torch_device.comparing import assert_close, assert_same_on_both, gradients, to, twins
+
+import lazygrad as lg
+
+
+def test_contiguous_makes_a_copy_of_a_transpose(wgpu):
+    x = torch.zeros(2, 3, device=wgpu)
+    x.t().contiguous().add_(1)
+    assert not x.any()
+
+
+def test_new_data_takes_effect(wgpu):
+    parameter = torch.nn.Parameter(torch.zeros(2, device=wgpu))
+    parameter.data = source = torch.ones(3, device=wgpu)
+    source.add_(1)
+    assert (parameter * 1).tolist() == [2, 2, 2]
+
+
+def test_as_strided_sees_the_whole_storage(wgpu):
+    assert torch.arange(6, device=wgpu)[2:4].as_strided((2, 2), (3, 1), 1).tolist() == [[1, 2], [4, 5]]
+
+
+def test_views_of_weights_under_inference_mode():
+    def run(device):
+        layer = torch.nn.Linear(2, 3).to(device)
+        with torch.inference_mode():
+            return layer.weight.t()[1] + layer(torch.ones(2, device=device))
+
+    assert_same_on_both(run)
+
+
+def test_an_op_that_is_lacking_runs_on_the_cpu_with_one_warning(wgpu):
+    x = torch.tensor([[2.0, 1.0], [1.0, 3.0]], device=wgpu)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [x.lgamma(), x.clone().lgamma_(), torch.lgamma(x, out=x.new_empty(0))]
+    assert [str(each.message).split()[0] for each in caught] == ["aten::lgamma"]
+    assert caught[0].filename == __file__
+    assert all(result.device == wgpu and torch.equal(result.cpu(), x.cpu().lgamma()) for result in results)
+
+
+def test_devices_do_not_mix_except_as_on_cuda(wgpu):
+    x = torch.arange(3.0, device=wgpu)
+    assert (x * torch.tensor(2.0))[torch.tensor([2, 1])].tolist() == [4, 2]
+    for mix in (lambda: x + torch.ones(3), lambda: torch.ones(3).add_(x), lambda: torch.cat([torch.ones(1), x])):
+        with pytest.raises(RuntimeError, match="same device"):
+            mix()
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.hypot(x, torch.ones(3))
+    with pytest.raises(RuntimeError, match="no wgpu:1"):
+        x.to("wgpu:1")
+
+
+def test_a_bad_index_raises(wgpu, device):
+    with pytest.raises(IndexError):
+        torch.nn.functional.embedding(torch.tensor([5], device=wgpu) + 1, torch.ones(3, 2, device=wgpu)).cpu()
+
+
+def test_printing_and_the_default_device(wgpu, device):
+    with wgpu, warnings.catch_warnings():
+        warnings.simplefilter("error")
+        x = torch.tensor([1.0, 2.5], requires_grad=True)
+        assert repr(x * 2) == "tensor([2., 5.], device='wgpu:0', grad_fn=<MulBackward0>)"
+        assert f"{x[1]:.1f}" == "2.5"
+
+
+def test_the_default_dtype_is_heeded():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_same_on_both(
+            lambda device: [(torch.arange(3, device=device) / 3).sin(), torch.ones(2, device=device)], 1e-12
+        )
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_memory_is_freed_with_the_last_view(wgpu):
+    before = torch.wgpu.memory_allocated()
+    view = torch.rand(1 << 16, device=wgpu)[5:]
+    lg.realize(view)
+    assert torch.wgpu.memory_allocated() >= before + (1 << 18)
+    del view
+    assert torch.wgpu.memory_allocated() <= before
+
+
+def test_explain_and_profile(wgpu, adapter):
+    lg.set_default_device("wgpu")
+    x = torch.ones(8, 8).to(wgpu)
+    total = (x * x + 1).sum()
+    assert len(lg.explain(total).kernels) == 1
+    with lg.profile(wgpu) as profile:
+        assert total.item() == 128
+    assert len(profile.kernels) == 1
+
+
+def test_torch_compile_works_and_says_to_use_jit(wgpu):
+    model, inputs = make("gpt2")
+    model, moved = twins(model)
+    with pytest.warns(UserWarning, match=r"use lazygrad\.jit"):
+        actual = torch.compile(moved)(**to(wgpu, inputs)).logits
+    expected = model(**inputs).logits
+    assert_close(actual, expected)
+    for logits in (actual, expected):
+        logits.square().mean().backward()
+    assert_close(gradients(moved), gradients(model))
