@@ -18,7 +18,7 @@ from lazygrad.functions.composites import (
     silu,
 )
 from lazygrad.functions.gathering import embedding, gathered, one_hot
-from lazygrad.functions.padding import framed, pad, trimmed
+from lazygrad.functions.padding import enlarged, pad, trimmed
 from lazygrad.functions.products import contract, linear
 from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
@@ -53,7 +53,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fixed", "ReportingDict", "advice", "after_backward_through", "all_or_nothing", "autocasted", "class_indices",
-    "class_loss", "contract", "device_info", "dropout", "embedding", "foreign_backward", "framed", "fresh_scalars",
+    "class_loss", "contract", "device_info", "dropout", "embedding", "enlarged", "foreign_backward", "fresh_scalars",
     "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves", "linear", "lock",
     "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible", "need_tensors",
     "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients", "note_scheduled",

@@ -42,8 +42,9 @@ class _Jitted:
         self.kept = Kept()
         # Modules that the function has called, and that a search from it does not find.
         self.hidden: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        self.misses = 0
-        self.missed_sizes: set[Hashable] = set()  # since the last replay
+        # Since the last replay.
+        self.misses, self.has_missed = 0, False
+        self.missed_sizes: set[Hashable] = set()
         self.last_arguments: dict[str, Hashable] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -53,12 +54,14 @@ class _Jitted:
         shapes = signature((args, kwargs) if kwargs else args, tensors)
         key = shapes, bool(kwargs), mode.enabled, mode.autocast
         with lock:
-            variants = self.kept.get(key)
+            variants = self.kept.signatures.get(key) or self.kept.get(key)  # the first is a shortcut for fixed shapes
             replayed = _replay(variants, tensors)
             if replayed is not None:
-                self.misses = 0
-                self.missed_sizes.clear()
+                if self.has_missed:
+                    self.misses, self.has_missed = 0, False
+                    self.missed_sizes.clear()
                 return filled(*replayed)
+            self.has_missed = True
             cause = self.cause_of_miss(variants, args, kwargs)
             self.kept.drop_stale()  # before the function runs, which may need their memory
             with no_collection():

@@ -30,14 +30,14 @@ class _Size:
 
 class Kept:
     def __init__(self) -> None:
-        self._signatures: BoundedCache[Hashable, list[Variant]] = BoundedCache(MAX_SIGNATURES)
+        self.signatures: BoundedCache[Hashable, list[Variant]] = BoundedCache(MAX_SIGNATURES)
         self._sizes: dict[Hashable, _Size] = {}  # the one that was used longest ago comes first
         self._calls = 0
 
     def get(self, key: Hashable) -> list[Variant]:
         """The newest comes first."""
         self._calls += 1
-        if (variants := self._signatures.get(key)) is not None:
+        if (variants := self.signatures.get(key)) is not None:
             return variants
         if (size := self._sizes.pop(key, None)) is None:
             return []
@@ -48,8 +48,8 @@ class Kept:
         """Once there are too many sizes, those in use stay. Taking turns would lose each just before its next call."""
         if variants := self.get(key):
             variants[:] = [variant, *variants][:MAX_VARIANTS]
-        elif not variant.recording.shares_its_plan or self._signatures.get(key) is not None:
-            self._signatures.put(key, [variant])
+        elif not variant.recording.shares_its_plan or self.signatures.get(key) is not None:
+            self.signatures.put(key, [variant])
         else:
             room = min(MAX_SIZES, max(MAX_STEPS // (variant.recording.steps + 1), MAX_SIGNATURES))
             oldest = next(iter(self._sizes), None)
@@ -60,7 +60,7 @@ class Kept:
 
     def drop_stale(self) -> None:
         """Those that can never be replayed again. One may hold a whole optimizer."""
-        for variants in self._signatures.values():
+        for variants in self.signatures.values():
             _drop_stale(variants)
         # Sizes are many, and go stale together. So they are searched only as far as stale ones are found.
         for key, size in reversed(list(self._sizes.items())):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lazygrad.functions.joining import cat, flip
 from lazygrad.functions.shaping import sliced
@@ -42,25 +42,26 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     return _cut(_filled(input, grown, value) if mode == "constant" else _extended(input, grown, mode), widths)
 
 
-def _has_plans_for_many_sizes(input: Tensor) -> bool:
-    return not input._cell.device._backend.is_host
+def _staying(input: Tensor, axes: Iterable[int]) -> tuple[int, ...]:
+    """The host has no plans that several sizes share."""
+    return () if input._cell.device._backend.is_host else tuple(axes)
 
 
-def trimmed(input: Tensor, axis: int, start: int, length: int) -> Tensor:
-    """`sliced`, where that is the whole axis at some sizes and not at others. The graph has one form for them all."""
-    staying = (axis,) if _has_plans_for_many_sizes(input) else ()
-    return input._viewed(Slice(shapes.resized(input._shape, axis, length), ((axis, start, 1),), True, staying))
-
-
-def framed(input: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
-    """`pad` of the last axes, by amounts whose signs change with the sizes. The graph has one form for them all."""
+def enlarged(input: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    """`pad` of the last axes, by amounts that are 0 at some sizes. The graph has one form for them all."""
     first = len(input._shape) - len(widths)
-    grown = [(0, 0)] * first + [(max(before, 0), max(after, 0)) for before, after in widths]
-    need_possible("pad", tuple([sum(amounts, size) for size, amounts in zip(input._shape, grown, strict=True)]))
-    input = _filled(input, grown, value, tuple(range(first, len(grown))) if _has_plans_for_many_sizes(input) else ())
-    for axis, (before, after) in enumerate(widths, first):
-        input = trimmed(input, axis, max(-before, 0), input._shape[axis] + min(before, 0) + min(after, 0))
-    return input
+    widths = [(0, 0)] * first + list(widths)
+    need_possible("pad", tuple([sum(amounts, size) for size, amounts in zip(input._shape, widths, strict=True)]))
+    return _filled(input, widths, value, _staying(input, range(first, len(widths))))
+
+
+def trimmed(input: Tensor, first: int, widths: Sequence[tuple[int, int]]) -> Tensor:
+    """Less (before, after) elements on each axis from `first` on. The graph has the same form where they are 0."""
+    shape, axes = list(input._shape), range(first, first + len(widths))
+    for axis, amounts in zip(axes, widths, strict=True):
+        shape[axis] -= sum(amounts)
+    cuts = tuple([(axis, before, 1) for axis, (before, _) in zip(axes, widths, strict=True)])
+    return input._viewed(Slice(tuple(shape), cuts, True, _staying(input, axes)))
 
 
 def _cut(input: Tensor, widths: list[tuple[int, int]]) -> Tensor:

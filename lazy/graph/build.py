@@ -214,7 +214,8 @@ def pad(x: Node, widths: Sequence[tuple[int, int]], fill: Node, staying: Contain
     shape = tuple(before + size + after for size, (before, after) in zip(x.shape, widths, strict=True))
     spans = [
         Span(axis, const(before, dtypes.int32), x.shape[axis], 1, axis in staying)
-        for axis, (before, _) in enumerate(widths)
+        for axis, (before, after) in enumerate(widths)
+        if before != 0 or after != 0 or axis in staying
     ]
     return update(expand(fill, shape), x, spans)
 

@@ -19,6 +19,7 @@ from lazygrad.nn.functional._sliding import (
     Ints,
     Slide,
     Slides,
+    are_rounded,
     fitted,
     framed,
     interleaved,
@@ -90,7 +91,8 @@ def _phases(slide: Slide) -> Iterator[_Phases]:
         low = -(((stop - 1) * slide.dilation - slide.padding) // slide.stride)
         high = (slide.padding + slide.length - 1 - first * slide.dilation) // slide.stride
         if taps and low <= high:
-            over_output = Slide(slide.windows, high - low + 1, taps, 1, (taps - 1) * gap - low, gap, slide.is_rounded)
+            overhangs = slide.overhangs and (-1, 1)  # of either sign
+            over_output = Slide(slide.windows, high - low + 1, taps, 1, (taps - 1) * gap - low, gap, overhangs)
             start = low * slide.stride + first * slide.dilation - slide.padding
             yield _Phases(first, stop - first, period, over_output, start)
 
@@ -118,7 +120,8 @@ def _image_part(filter: Tensor, output: Tensor, geometry: _Geometry, phases: tup
         gaps += [(0, 0), (0, each.period - each.number), (0, slide.stride // each.period - 1)]
         lengths.append(each.slide.windows * slide.stride)
         margins.append((each.start, slide.length - each.start - lengths[-1]))
-    return framed(padded(part, gaps).view(batch, groups * inputs, *lengths), slides, margins)
+    part = padded(part, gaps).view(batch, groups * inputs, *lengths)
+    return framed(part, margins) if are_rounded(slides) else padded(part, margins)
 
 
 def _image(filter: Tensor, output: Tensor, geometry: _Geometry) -> Tensor:

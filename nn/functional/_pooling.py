@@ -13,7 +13,18 @@ import lazygrad as lg
 from lazygrad import Tensor, _internal
 from lazygrad._internal import Fixed, wide
 from lazygrad.nn.functional._resampling import areas, averaged, picked
-from lazygrad.nn.functional._sliding import Ints, Slide, Slides, fitted, framed, need_images, per_axis, windowed
+from lazygrad.nn.functional._sliding import (
+    Ints,
+    Slide,
+    Slides,
+    are_rounded,
+    fitted,
+    framed,
+    need_images,
+    padded,
+    per_axis,
+    windowed,
+)
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
@@ -49,11 +60,13 @@ def _reaching(y: Tensor, slides: Slides, fill: float) -> Tensor:
     first = y.ndim - len(slides)
     counts = [(-(-s.span // s.stride), -(-(s.padding + s.length) // s.stride)) for s in slides]
     widths = [(nearby - 1, strides - s.windows) for (nearby, strides), s in zip(counts, slides, strict=True)]
-    y = framed(y, slides, widths, fill)
+    y = framed(y, widths, fill) if are_rounded(slides) else padded(y, widths, fill)
     for axis, (slide, (nearby, _)) in enumerate(zip(slides, counts, strict=True), first):
         y = _internal.windows(y, axis, nearby).repeat_interleave(slide.stride, axis)
-        cut = _internal.trimmed if slide.is_rounded else _internal.sliced
-        y = cut(y, axis, slide.padding, slide.length)
+        if slide.overhangs:
+            y = _internal.trimmed(y, axis, [(slide.padding, y.shape[axis] - slide.padding - slide.length)])
+        else:
+            y = _internal.sliced(y, axis, slide.padding, slide.length)
     return y
 
 

@@ -21,7 +21,8 @@ class Slide(NamedTuple):
     stride: int
     padding: int
     dilation: int
-    is_rounded: bool = False  # whether `windows` comes from a division, so that the overhang changes with the length
+    # If `windows` comes from a division: the least and the most overhang that other lengths would have.
+    overhangs: tuple[int, int] | None = None
 
     @property
     def span(self) -> int:
@@ -67,7 +68,8 @@ def fitted(name: str, shape: Sequence[int], slides: Sequence[Slide], room: Seque
         extent = slide.padding + slide.length + after
         # Any longer stride also gives one window, and the gradient's work grows with the stride.
         stride = min(slide.stride, extent)
-        result.append(slide._replace(windows=(extent - slide.span) // stride + 1, stride=stride, is_rounded=stride > 1))
+        windows, overhangs = (extent - slide.span) // stride + 1, (after - stride + 1, after) if stride > 1 else None
+        result.append(slide._replace(windows=windows, stride=stride, overhangs=overhangs))
     if any(slide.windows < 1 for slide in result):
         spans = tuple(slide.span for slide in slides)
         raise RuntimeError(
@@ -82,16 +84,33 @@ def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Ten
     return _internal.pad(x, amounts, value=_internal.Fixed(fill)) if any(amounts) else x
 
 
-def framed(x: Tensor, slides: Sequence[Slide], widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
-    """`padded`, by widths that follow from the slides. Odd and even lengths get graphs of one form."""
-    if any(slide.is_rounded for slide in slides):
-        return _internal.framed(x, widths, _internal.Fixed(fill))
-    return padded(x, widths, fill)
+def framed(
+    x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0, grows: bool = True, cuts: bool = True
+) -> Tensor:
+    """`padded`, by widths that differ between odd and even lengths. All get graphs of one form, and so share a plan.
+
+    `grows` and `cuts` say whether other lengths may need that.
+    """
+    amounts = [amount for pair in widths for amount in pair]
+    if grows or max(amounts) > 0:
+        x = _internal.enlarged(x, [(max(before, 0), max(after, 0)) for before, after in widths], _internal.Fixed(fill))
+    if cuts or min(amounts) < 0:
+        x = _internal.trimmed(x, x.ndim - len(widths), [(max(-before, 0), max(-after, 0)) for before, after in widths])
+    return x
+
+
+def are_rounded(slides: Slides) -> bool:
+    return any(slide.overhangs for slide in slides)
 
 
 def windowed(x: Tensor, slides: Slides, fill: float = 0) -> Tensor:
     """A view of (..., *lengths) as (..., *windows, *taps)."""
-    x = framed(x, slides, [(slide.padding, slide.overhang) for slide in slides], fill)
+    widths = [(slide.padding, slide.overhang) for slide in slides]
+    if are_rounded(slides):
+        amounts = [amount for slide in slides for amount in (slide.padding, *(slide.overhangs or [slide.overhang]))]
+        x = framed(x, widths, fill, grows=max(amounts) > 0, cuts=min(amounts) < 0)
+    else:
+        x = padded(x, widths, fill)
     for axis, slide in enumerate(slides, x.ndim - len(slides)):
         x = _internal.windows(x, axis, slide.taps, slide.stride, slide.dilation)
     return x
