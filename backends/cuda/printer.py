@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lazygrad.codegen.index import ceil_div, round_up
-from lazygrad.codegen.ir import WIDE_TYPES, Array, Do, Kernel, Statement, Type, Value, WarpgroupMma, type_of, walk
+from lazygrad.codegen.ir import WIDE_TYPES, Array, Do, Kernel, Statement, Type, Value, WarpgroupMma, type_of
 from lazygrad.codegen.printing import COMMON_FORMS, Forms, Printer, signed, wide_bits
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import Op
@@ -212,7 +212,7 @@ def dynamic_bytes(kernel: Kernel) -> int:
 
 def print_kernel(kernel: Kernel) -> str:
     """Its arguments are a pointer to each buffer, then one to the parameters if there are any."""
-    written = {statement.detail.name for statement in walk(kernel.body) if statement.op is Do.STORE}
+    written = {statement.detail.name for statement in kernel.statements if statement.op is Do.STORE}
     arguments = [
         f"{_element(array)}* {array.name}"
         if array.name in written

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lazygrad.codegen.ir import WIDE_TYPES, Array, Do, Kernel, Type, type_of, walk
+from lazygrad.codegen.ir import WIDE_TYPES, Array, Do, Kernel, Type, type_of
 from lazygrad.codegen.target import WORD, Limits
 from lazygrad.ops import dtypes
 from lazygrad.ops.dtypes import DType
@@ -240,7 +240,7 @@ def layouts(kernel: Kernel, limits: Limits, lane_stores: bool) -> dict[str, Layo
     if len(kernel.shared) > MOST_SHARED:
         for array in kernel.shared:
             result[array.name].prefix = f"{HOLDER}."
-    for op, loaded, args, array, _ in walk(kernel.body):
+    for op, loaded, args, array, _ in kernel.statements:
         if op is Do.LOAD:
             assert loaded is not None
             result[array.name].note_load(loaded.width)

@@ -19,7 +19,7 @@ from lazygrad.backends.wgpu import matrices
 from lazygrad.backends.wgpu.arrays import CODECS, HOLDER, MOST_SHARED, Layout, layouts, type_name, unpacked
 from lazygrad.codegen.builder import grid
 from lazygrad.codegen.index import ceil_div
-from lazygrad.codegen.ir import MAY_MERGE, WIDE_TYPES, Do, Kernel, Statement, Type, Value, walk
+from lazygrad.codegen.ir import MAY_MERGE, WIDE_TYPES, Do, Kernel, Statement, Type, Value
 from lazygrad.codegen.printing import COMMON_FORMS, Forms, Printer, signed, wide_bits
 from lazygrad.codegen.target import Limits, MatrixUnit
 from lazygrad.ops.primitives import COMPARISONS, Op
@@ -77,7 +77,7 @@ _PACKING = {
     "float16_bits": "fn float16_bits(x: f32) -> u32 {\n  return pack2x16float(vec2(x, 0.0)) + zero_bits;\n}",
     "float16_pair": "fn float16_pair(x: f32, y: f32) -> u32 {\n  return pack2x16float(vec2(x, y));\n}",
 }
-_CALL = re.compile(r"\b(\w++)\(")
+_CALL = re.compile(r"\((\w+)")  # read backwards, since a search for a fixed first character is far quicker
 
 
 @cache
@@ -147,11 +147,12 @@ class _Printer(Printer):
         if statement.op is Do.DECLARE:
             return [f"var {result.name} = {args[0]};"]
         lines = []
-        if isinstance(statement.op, Op) and all(value.is_literal for value in statement.args):
+        is_op = isinstance(statement.op, Op)
+        if is_op and not statement.args[0].name and all(value.is_literal for value in statement.args):
             # An operation on literals alone is evaluated by the compiler, which refuses any overflow.
             lines.append(f"let {result.name}_of = {args[0]};")
             args[0] = f"{result.name}_of"
-        hides = isinstance(statement.op, Op) and result.type == "f32" and result.width == 1
+        hides = is_op and result.type == "f32" and result.width == 1
         if statement.detail is MAY_MERGE:
             hides = False
             if statement.op is Op.SUB:
@@ -221,7 +222,8 @@ def _called(text: str, available: dict[str, str]) -> list[str]:
     found: dict[str, str] = {}
     todo = [text]
     while todo:
-        for name in dict.fromkeys(_CALL.findall(todo.pop())):
+        for backwards in dict.fromkeys(reversed(_CALL.findall(todo.pop()[::-1]))):
+            name = backwards[::-1]
             if name in available and name not in found:
                 found[name] = available[name]
                 todo.append(available[name])
@@ -266,7 +268,7 @@ def _signature(kernel: Kernel, used: set[Op | Do], unit: MatrixUnit | None) -> l
 
 def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, subgroup_directives: str = "") -> str:
     """Its bindings are the segments of each buffer in order, then the parameters if there are any."""
-    used = {statement.op for statement in walk(kernel.body)}
+    used = {statement.op for statement in kernel.statements}
     arrays = layouts(kernel, limits, lane_stores)
     width, height = grid(kernel.groups)
     group = "place.x" if height == 1 else f"place.y * {width}u + place.x"

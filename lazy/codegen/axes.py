@@ -5,10 +5,11 @@ A reduction is seen as a matrix: a row for each result, and a column for each te
 
 from __future__ import annotations
 
+from functools import cache
 from math import prod
 
 from lazygrad.codegen import index as ix
-from lazygrad.codegen.contraction import Contraction
+from lazygrad.codegen.contraction import Axes, Contraction
 from lazygrad.codegen.index import Expr, Index
 from lazygrad.graph.node import Node
 
@@ -30,11 +31,15 @@ def part_length(reduction: Node) -> int:
     return ix.round_up(ix.ceil_div(length, parts), PART_ALIGNMENT)
 
 
+@cache
+def _other_axes(rank: int, axes: Axes) -> Axes:
+    return tuple([axis for axis in range(rank) if axis not in axes])
+
+
 def reduced_index(reduction: Node, row: Expr, column: Expr) -> Index:
     """The index into the operand of a reduction."""
     shape, axes = reduction.srcs[0].shape, reduction.arg.axes
-    kept = tuple([axis for axis in range(len(shape)) if axis not in axes])
-    return ix.assemble(shape, (kept, row), (axes, column))
+    return ix.assemble(shape, (_other_axes(len(shape), axes), row), (axes, column))
 
 
 def reduced_position(reduction: Node, row: Expr, column: Expr) -> Expr:

@@ -7,7 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from lazygrad.codegen.index import ZERO, Atom, Expr, ceil_div, variable
-from lazygrad.codegen.ir import FALSE, GROUP, THREAD, TRUE, Array, Do, Statement, Type, Value, literal, type_of
+from lazygrad.codegen.ir import (
+    FALSE,
+    GROUP,
+    THREAD,
+    TRUE,
+    Array,
+    Do,
+    Statement,
+    Type,
+    Value,
+    literal,
+    new_tuple,
+    type_of,
+)
 from lazygrad.codegen.target import WIDEST_LOAD, WORD, Limits
 from lazygrad.graph.sizes import surely_less, varies
 from lazygrad.ops import dtypes
@@ -65,10 +78,10 @@ class Builder:
 
     def _named(self, name: str, type: Type, width: int = 1, mutable: bool = False) -> Value:
         self._names += 1
-        return Value(f"{name}_{self._names}", type, width, None, mutable)
+        return new_tuple(Value, (f"{name}_{self._names}", type, width, None, mutable, 0))
 
     def do(self, op: Do, *args: Value, detail: Any = None) -> None:
-        self.body.append(Statement(op, None, args, detail))
+        self.body.append(new_tuple(Statement, (op, None, args, detail, ())))
 
     def op(self, op: Op | Do, *args: Value, type: Type | None = None, detail: Any = None, name: str = "") -> Value:
         """A pure operation. Its type is that of the last operand, unless given."""
@@ -84,7 +97,7 @@ class Builder:
                 if arg.mutable:
                     is_lasting = False
             result = self._named(name or op.name.lower(), type, width)
-            self.body.append(Statement(op, result, args, detail))
+            self.body.append(new_tuple(Statement, (op, result, args, detail, ())))
             if is_lasting:
                 self.known[key] = result
         return result
@@ -92,7 +105,7 @@ class Builder:
     def fresh(self, op: Op | Do, *args: Value, type: Type, width: int = 1, detail: Any = None) -> Value:
         """An operation that is made each time it is asked for."""
         result = self._named(op.name.lower(), type, width)
-        self.body.append(Statement(op, result, args, detail))
+        self.body.append(new_tuple(Statement, (op, result, args, detail, ())))
         return result
 
     def vector_op(self, op: Do, *args: Value, type: Type = "f32", detail: Any = None) -> Value:
@@ -146,7 +159,7 @@ class Builder:
         return register
 
     def assign(self, register: Value, value: Value) -> None:
-        self.do(Do.ASSIGN, register, value)
+        self.body.append(new_tuple(Statement, (Do.ASSIGN, None, (register, value), None, ())))
 
     # Index expressions
 
@@ -162,6 +175,12 @@ class Builder:
 
     def index(self, expr: Expr) -> Value:
         """The value of `expr` as a u32. A negative one wraps, and so compares as too large."""
+        total: Value | None = self.known.get(expr)
+        if total is None:
+            total = self.known[expr] = self._index(expr)
+        return total
+
+    def _index(self, expr: Expr) -> Value:
         if expr.high >= 1 << 32 or expr.low < -(1 << 31):
             raise RuntimeError(f"a position in this computation reaches {expr.high:,}, which does not fit 32 bits")
         total = None
@@ -197,7 +216,7 @@ class Builder:
 
     def below(self, expr: Expr, count: int) -> Value:
         """Whether 0 <= expr < count."""
-        if surely_less(-1, expr.low) and surely_less(expr.high, count):
+        if surely_less(expr.high, count) and surely_less(-1, expr.low):
             return TRUE
         if surely_less(expr.high, 0) or surely_less(count - 1, expr.low):
             return FALSE

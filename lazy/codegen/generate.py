@@ -7,7 +7,7 @@ from typing import cast
 
 from lazygrad.codegen import spec as specs
 from lazygrad.codegen.builder import Builder, prune
-from lazygrad.codegen.ir import FAULT, Array, Do, Kernel, Statement, Value, walk
+from lazygrad.codegen.ir import FAULT, Array, Do, Kernel, Statement, Value
 from lazygrad.codegen.skeletons.attention.blocks import Block
 from lazygrad.codegen.skeletons.attention.one_token import write_one_token
 from lazygrad.codegen.skeletons.attention.passes import write_attention
@@ -89,7 +89,7 @@ def generate(spec: specs.KernelSpec, limits: Limits) -> Kernel:
         buffers.append(FAULT)
     body, scalars = prune(code.body, set()), sum(map(parameter_words, spec.scalars))
     sizes: dict[Value, Value] = {}
-    if any([varies(arg.number) for statement in walk(body) for arg in statement.args if not arg.name]):
+    if spec.has_extents:
         body = _with_named_sizes(body, sizes)
         body[:0] = [Statement(Do.SCALAR, name, (), word) for word, name in enumerate(sizes.values(), scalars)]
     return Kernel(

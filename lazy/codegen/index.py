@@ -55,13 +55,13 @@ class Expr:
         self = _expressions.get((const, terms))
         if self is None:
             self = _expressions[const, terms] = super().__new__(cls)
-            self.const, self.terms = const, terms
-            self.low = self.high = const
+            low = high = const
             for atom, factor in terms:
                 if factor > 0:
-                    self.high += factor * atom.high
+                    high += factor * atom.high
                 else:
-                    self.low += factor * atom.high
+                    low += factor * atom.high
+            self.const, self.terms, self.low, self.high = const, terms, low, high
         return self
 
     @property
@@ -69,11 +69,23 @@ class Expr:
         """Whether it is known when the kernel is written."""
         return not self.terms and not varies(self.const)
 
+    @lru_cache(maxsize=_CACHED)  # noqa: B019 - the caches are bounded
     def __add__(self, other: Expr | int) -> Expr:
-        return _sum(self, other)
+        if not isinstance(other, Expr):
+            return Expr(self.const + other, self.terms)
+        if not (self.terms and other.terms):
+            return Expr(self.const + other.const, self.terms or other.terms)
+        factors = dict(self.terms)
+        for atom, factor in other.terms:
+            factors[atom] = factors.get(atom, 0) + factor
+        atoms = sorted([atom for atom, factor in factors.items() if factor != 0], key=_ORDER)
+        return Expr(self.const + other.const, tuple([(atom, factors[atom]) for atom in atoms]))
 
+    @lru_cache(maxsize=_CACHED)  # noqa: B019
     def __mul__(self, factor: int) -> Expr:
-        return _multiple(self, factor)
+        if factor == 0:
+            return ZERO
+        return Expr(self.const * factor, tuple([(atom, k * factor) for atom, k in self.terms]))
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + other * -1
@@ -92,24 +104,6 @@ _atoms: WeakValueDictionary[Any, Atom] = WeakValueDictionary()
 _expressions: WeakValueDictionary[Any, Expr] = WeakValueDictionary()
 ZERO = Expr(0)
 Index = tuple[Expr, ...]
-
-
-@lru_cache(maxsize=_CACHED)
-def _sum(x: Expr, y: Expr | int) -> Expr:
-    if not isinstance(y, Expr):
-        return Expr(x.const + y, x.terms)
-    factors = dict(x.terms)
-    for atom, factor in y.terms:
-        factors[atom] = factors.get(atom, 0) + factor
-    atoms = sorted([atom for atom, factor in factors.items() if factor != 0], key=_ORDER)
-    return Expr(x.const + y.const, tuple([(atom, factors[atom]) for atom in atoms]))
-
-
-@lru_cache(maxsize=_CACHED)
-def _multiple(x: Expr, factor: int) -> Expr:
-    if factor == 0:
-        return ZERO
-    return Expr(x.const * factor, tuple([(atom, k * factor) for atom, k in x.terms]))
 
 
 def _atom(kind: Literal["var", "div", "mod"], inner: Expr, number: int, high: int) -> Expr:
@@ -172,10 +166,11 @@ def _divide(x: Expr, divisor: int) -> _Division:
     return _Division(whole + quotient, _atom("mod", rest, divisor, divisor - 1))
 
 
+@lru_cache(maxsize=_CACHED)
 def _join_digits(x: Expr) -> Expr | None:
     """Undo one division: (y // m) * m + y % m is y, and (y // m % n) * m + y % m is y % (m * n)."""
-    factors = dict(x.terms)
     remainders = [(atom, factor) for atom, factor in x.terms if atom.kind == "mod"]
+    factors = dict(x.terms)
     for atom, factor in remainders:
         y, m = atom.inner, atom.number
         options = [(y // m, y)]

@@ -15,6 +15,8 @@ from lazygrad.ops.primitives import Op
 
 CACHED_STATEMENTS = 300_000  # in each cache of kernels
 
+new_tuple = tuple.__new__  # makes a NamedTuple from all its fields, in half the time of calling its class
+
 Type = Literal["f32", "i32", "u32", "bool", "f64", "i64", "left", "right", "sums"]  # the last three are fragments
 WIDE_TYPES = ("f64", "i64")  # each takes two words, and only f64 on a device that has it comes in vectors
 
@@ -42,7 +44,7 @@ class Value(NamedTuple):
     number: Number = 0
 
     def at(self, lane: int) -> Value:
-        return Value(self.name, self.type, 1, lane, self.mutable)
+        return new_tuple(Value, (self.name, self.type, 1, lane, self.mutable, 0))
 
     @property
     def lanes(self) -> list[Value]:
@@ -55,7 +57,7 @@ class Value(NamedTuple):
 
 
 def literal(number: Number, type: Type = "u32") -> Value:
-    return Value("", type, number=number)
+    return new_tuple(Value, ("", type, 1, None, False, number))
 
 
 TRUE, FALSE = literal(True, "bool"), literal(False, "bool")
@@ -185,9 +187,14 @@ class Kernel:
     sizes: tuple[int, ...] = ()  # the last of the parameters: the run-time sizes that it needs, a word each
 
     @cached_property
+    def statements(self) -> list[Statement]:
+        """Those in blocks too."""
+        return walk(self.body)
+
+    @property
     def length(self) -> int:
         """Its statements, which is what the host memory that it takes follows."""
-        return len(walk(self.body))
+        return len(self.statements)
 
     @property
     def nbytes(self) -> int:

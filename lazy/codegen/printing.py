@@ -98,25 +98,29 @@ class Printer(ABC):
 
     def formula(self, op: Op | Do, type: Type, values: Sequence[Value], args: Sequence[str]) -> str:
         """An operation in its form. One that has none is a function of the backend's prelude, such as `pow_f32`."""
-        if op in _DIVISIONS and type == "u32":
+        if type == "u32" and op in _DIVISIONS:
             _, divisor = values
             if divisor.is_literal and divisor.number != 0:  # no need to guard against a zero
                 return _DIVISIONS[op].format(*args)
         form = self.forms.get((op, type)) or self.forms.get(op)
         return form.format(*args) if form else f"{op.name.lower()}_{type}({', '.join(args)})"
 
-    def block(self, body: Sequence[Statement]) -> list[str]:
-        """The lines of `body`, indented by one level."""
+    def block(self, body: Sequence[Statement], indent: str = "  ") -> list[str]:
+        """The lines of `body`."""
         lines = []
         for statement in body:
             op, result, values, _, inner = statement
-            args = [self.text(value) for value in values]
+            args = list(map(self.text, values))
             if op is Do.IF:
-                lines += [f"if ({args[0]}) {{", *self.block(inner), "}"]
+                own = [f"if ({args[0]}) {{"]
             elif result is None:
-                lines += self.act(statement, args)
+                own = self.act(statement, args)
             elif op is Do.LOOP:
-                lines += [*self.loop(result.name, *args), *self.block(inner), "}"]
+                own = self.loop(result.name, *args)
             else:
-                lines += self.define(statement, result, args)
-        return ["  " + line for line in lines]
+                own = self.define(statement, result, args)
+            for line in own:
+                lines.append(indent + line)
+            if op is Do.IF or op is Do.LOOP:
+                lines += [*self.block(inner, indent + "  "), indent + "}"]
+        return lines

@@ -245,6 +245,7 @@ class KernelSpec:
     donations: Mapping[Node, Node]  # for each output that is written over a node: that node
     scalars: Sequence[Node]
     flops: int  # of products and attention alone
+    has_extents: bool
 
     # Indices that come from data.
     has_checks: bool

@@ -274,7 +274,7 @@ def bounds_of(size: Any) -> Bounds:
 def surely_less(a: int, b: int) -> bool:
     """Whether `a < b` at all sizes within the bounds. It makes no guard."""
     gap: Any = b - a
-    return bool(gap.bounds.low > 0 if isinstance(gap, Size) else gap > 0)
+    return (gap.bounds.low if type(gap) is Size else gap) > 0
 
 
 def usual(size: Any) -> int:

@@ -28,20 +28,17 @@ def _operands_first(group: Group) -> dict[Node, tuple[Node, ...]]:
     """All that the kernel loads or computes, each after its operands, and those operands."""
     in_place = {member.node for member in group.members if member.in_place}
     result: dict[Node, tuple[Node, ...]] = {}
-    todo = [member.node for member in reversed(group.members)]
-    while todo:
-        node = todo[-1]
-        if node in group.inputs:
-            operands: tuple[Node, ...] = ()
-        elif node in in_place:
-            operands = operands_after_base(node)
-        else:
-            operands = node.srcs
-        missing = [operand for operand in operands if operand not in result]
-        if missing:
-            todo += reversed(missing)
-        else:
-            result[todo.pop()] = operands
+
+    def visit(node: Node) -> None:
+        operands = () if node in group.inputs else operands_after_base(node) if node in in_place else node.srcs
+        for operand in operands:
+            if operand not in result:
+                visit(operand)
+        result[node] = operands
+
+    for member in group.members:
+        if member.node not in result:
+            visit(member.node)
     return result
 
 
@@ -64,7 +61,7 @@ def list_arguments(group: Group, donations: Donations) -> Arguments:
         else:
             if node.op is Op.SCALAR:
                 scalars.append(node)
-            srcs = tuple([number[each] for each in operands])
+            srcs = tuple(map(number.__getitem__, operands))
             steps.append((node.op, srcs, node.arg, node.shape, node.dtype, isinstance(node, Node32)))
     members = []
     for member in group.members:

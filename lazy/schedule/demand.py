@@ -79,5 +79,6 @@ def find_demand(nodes: list[Node], in_memory: Container[Node], held: Container[N
             owner = first_owner.get(node)
         for src, direct in zip(node.srcs, _demands_on_operands(node), strict=True):
             has_another_owner = first_owner.setdefault(src, owner) != owner
-            demand[src] = max(demand[src], direct, passed_on, SHARED if has_another_owner else ONCE)
+            if direct or passed_on or has_another_owner:
+                demand[src] = max(demand[src], direct, passed_on, SHARED if has_another_owner else ONCE)
     return demand

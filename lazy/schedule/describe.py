@@ -129,6 +129,11 @@ def _flops(group: Group) -> int:
     return sum(2 * prod(node.arg.shape) for node in group.products)
 
 
+def _has_extents(node: Node) -> bool:
+    in_arg = node.arg if isinstance(node.arg, tuple) else [node.arg]  # such as the bounds of a check
+    return any(map(varies, (*node.shape, *in_arg)))
+
+
 def describe(group: Group, arguments: Arguments, donations: Donations, checks_only: bool, limits: Limits) -> KernelSpec:
     return KernelSpec(
         name=_name(group),
@@ -140,6 +145,7 @@ def describe(group: Group, arguments: Arguments, donations: Donations, checks_on
         donations=donations,
         scalars=arguments.scalars,
         flops=_flops(group),
+        has_extents=any(map(_has_extents, [*group.nodes, *arguments.buffers])),
         has_checks=bool(group.checks),
         has_commits=group.has_commits,
         uniform_checks=group.uniform_checks,

@@ -43,8 +43,11 @@ def find_duplicates(program: Program) -> dict[int, int]:
     value_of: list[int] = []  # for each step: the first step that is taken to have the same value
     duplicates = {}
     for number, (op, operands, arg, shape, dtype) in enumerate(program.steps):
-        key = (op, tuple([value_of[operand] for operand in operands]), arg, shape, dtype)
-        first = number if op in _UNIQUE else first_with.setdefault(key, number)
+        if op in _UNIQUE:
+            value_of.append(number)
+            continue
+        key = (op, tuple(map(value_of.__getitem__, operands)), arg, shape, dtype)
+        first = first_with.setdefault(key, number)
         if first != number and op not in _FREE:
             if number - first > NEARBY and usual(prod(shape)) > SMALL_VALUE:
                 first = first_with[key] = number

@@ -236,7 +236,7 @@ class _Fuser:
         trial = _with_reduction(group, alone) if work.node.op is Op.REDUCE else _with_epilogue(group, alone)
         if trial is None:
             return "its reader loops over another shape"
-        if self._reads_across_threads(trial):
+        if self._reads_across_threads(trial, work):
             return "its reader needs elements that other threads compute"
         group.skeleton, group.members = trial.skeleton, trial.members
         group.rows, group.columns = trial.rows, trial.columns
@@ -247,15 +247,18 @@ class _Fuser:
         loaded = {*group.inputs, *work.body.loads}.difference([each.node for each in group.members])
         return place_members([*group.members, member], group.distance, loaded.union(group.products))
 
-    def _reads_across_threads(self, trial: Group) -> bool:
-        """Whether the newest member reads another one anywhere but at this thread's own position."""
-        reads = Reads(trial, trial.members[-1], self.storage)
+    def _reads_across_threads(self, trial: Group, work: Work) -> bool:
+        """Whether `work`, the newest member, reads another one anywhere but at this thread's own position."""
         members = {member.node: member for member in trial.members}
+        if members.keys().isdisjoint(work.body.loads):
+            return False
+        reads = Reads(trial, trial.members[-1], self.storage)
         return any(node in members and at != reads.position_of(members[node]) for node, at in reads.pairs)
 
     def _too_large(self, group: Group, work: Work) -> str | None:
         members, nodes = [member.node for member in group.members], group.nodes | work.body.nodes
-        stored = [member for member in members if not self._stays_inside(member, {*members, work.node})]
+        inside = {*members, work.node}
+        stored = [member for member in members if not self._stays_inside(member, inside)]
         buffers = {*group.inputs, *work.body.loads.difference(members), *stored, work.node}
         if bindings(buffers, self.limits, needs_fault_buffer(nodes)) > self.limits.bindings:
             return "one kernel for both would need too many buffers"

@@ -62,9 +62,9 @@ def lower(program: Program, limits: Limits) -> Lowered:
         if number in duplicates:
             steps.append(steps[duplicates[number]])
             continue
-        write = _committed_write(step, program)
+        write = _committed_write(step, program) if step[0] is Op.COMMIT else None
         op, numbers, arg, shape, dtype = write or step
-        srcs = tuple([steps[src] for src in numbers])
+        srcs = tuple(map(steps.__getitem__, numbers))
         node = (Node32 if number in program.in_32_bits else Node)(op, srcs, arg, shape, dtype)
         if op in leaves:
             node.payload = len(leaves[op])
@@ -89,10 +89,7 @@ def lower(program: Program, limits: Limits) -> Lowered:
 
 def _committed_write(step: Step, program: Program) -> Step | None:
     """For COMMIT(new, old), where `new` is `old` with a part written: that write. Only its stores need holding back."""
-    op, numbers, _, _, _ = step
-    if op is not Op.COMMIT:
-        return None
-    new, old = numbers
+    _, (new, old), _, _, _ = step
     write_op, write_operands, _, _, _ = write = program.steps[new]
     return write if write_op in (Op.UPDATE, Op.SCATTER) and write_operands[0] == old else None
 

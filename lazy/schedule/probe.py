@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.evaluate import Evaluator
-from lazygrad.codegen.index import ZERO, Expr, Index, broadcast
+from lazygrad.codegen.index import ZERO, Expr, Index, broadcast, flatten
 from lazygrad.codegen.ir import Value, type_of
 from lazygrad.codegen.target import WIDEST_LOAD, Limits
 from lazygrad.graph.node import Node
@@ -39,10 +39,12 @@ class Probe(Evaluator):
         index = broadcast(index, node.shape)
         while node.op in MOVEMENT and node not in self.loaded:
             node, index = node.srcs[0], self._unmove(node, index)
-        if node.op not in ELEMENTWISE or node in self.loaded:
-            self.value(node, index)
-        elif (node, index) not in self._visited:
-            self._visited.add((node, index))
+        if (node, index) in self._visited:
+            return
+        self._visited.add((node, index))
+        if node in self.loaded:
+            self.reads.append((node, flatten(index, node.shape)))
+        else:
             self.visit_operands(node, index)
 
     def visit_operands(self, node: Node, index: Index) -> None:

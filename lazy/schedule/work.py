@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 
 from lazygrad.codegen.spec import Tile
 from lazygrad.graph.node import Node
@@ -22,7 +23,7 @@ class Work:
     is_matvec: bool = False
     prologue: Set[Node] = frozenset()  # nodes that would have been stored, and are in its body instead
 
-    @property
+    @cached_property
     def needs(self) -> list[Node]:
         """What must be in memory first, in a fixed order."""
         loads = sorted(self.body.loads, key=lambda load: load.serial)

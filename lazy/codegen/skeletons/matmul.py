@@ -183,8 +183,9 @@ def write_matmul(writer: Writer, spec: MatmulSpec) -> None:
     def multiply(line: Expr) -> None:
         from_a, from_b = a.read(line, y, tile.rows), b.read(line, x, tile.columns)
         for i, row in enumerate(sums):
+            factor = from_a[i // 4].at(i % 4)
             for total, vector in zip(row, from_b, strict=True):
-                code.assign(total, code.op(Do.FMA, from_a[i // 4].at(i % 4), vector, total))
+                code.assign(total, code.vector_op(Do.FMA, factor, vector, total, type=total.type))
 
     start, steps = output.part * part_length(spec.node), ceil_div(part_length(spec.node), tile.depth)
     a.fetch(start)
