@@ -263,6 +263,12 @@ def _divide(extents: Extents, a: Any, b: Any) -> tuple[int, int]:
     return whole + more, extents.derived(remainder, (rest, b), Bounds(0, bounds_of(b).high - 1))
 
 
+def guard_at_most(size: Any, most: int) -> None:
+    """Keep the plan from the sizes at which this one is larger. It must not be larger now."""
+    if size > most:
+        raise RuntimeError(f"a plan is limited to {most:,}, and is being made for {size:,}")
+
+
 def varies(size: Any) -> bool:
     return isinstance(size, Size)
 

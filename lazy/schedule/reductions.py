@@ -14,14 +14,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lazygrad.codegen.axes import reduced_length
+from lazygrad.codegen.axes import part_length, reduced_length
 from lazygrad.codegen.contraction import is_contraction
 from lazygrad.codegen.index import ceil_div
 from lazygrad.codegen.spec import Tile
 from lazygrad.codegen.target import Limits
 from lazygrad.graph import build
 from lazygrad.graph.node import Node
-from lazygrad.graph.sizes import usual, varies
+from lazygrad.graph.sizes import guard_at_most, usual, varies
 from lazygrad.ops.primitives import Op, Reduction
 from lazygrad.schedule import tiles
 from lazygrad.schedule.contraction import problem_of, source_of
@@ -44,6 +44,7 @@ LONGEST_CONTIGUOUS_ROW, CONTIGUOUS_PART = 1 << 17, 1 << 15
 LONGEST_STRIDED_PART, SHORTEST_STRIDED_PART = 8192, 128
 ROWS_PER_UNIT = 128  # that it takes to fill the device
 FEW_ROWS, PART_OF_FEW_ROWS = 32, 4096
+OUTGROWN = 4  # times the length that a split was chosen for. Longer parts would be slow, and lose accuracy
 
 
 def choose_parts(node: Node, storage: Storage, limits: Limits) -> int:
@@ -149,4 +150,7 @@ def list_work(nodes: list[Node], storage: Storage, limits: Limits, choose: Choos
             works += _settle_reduction(node, storage, limits)
         else:
             works.append(Work(node, storage.bodies[node], node in storage.in_place, node in storage.guarded))
+    for work in works:
+        if work.node.op is Op.REDUCE and varies(length := part_length(work.node)):
+            guard_at_most(length, max(OUTGROWN * usual(length), LONGEST_STRIDED_PART))
     return needed_work(works, storage.kept)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lazygrad.codegen.index import power_of_two
 from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.program import Program
-from lazygrad.graph.sizes import Bounds, Extents, Point
+from lazygrad.graph.sizes import Bounds, Extents, Point, guard_at_most
 from lazygrad.ops.dtypes import Number
 from lazygrad.ops.primitives import Op
 from lazygrad.schedule.guess import Product, guess, times
@@ -87,7 +87,7 @@ class Template:
         self.is_light = _value(work, values) <= LIGHT_WORK
         self.extents = _extents(values, self._units, self.is_light)
         if self.is_light:
-            self.extents.guards[4 * LIGHT_WORK - _value(work, self.extents.sizes)] = None
+            guard_at_most(_value(work, self.extents.sizes), 4 * LIGHT_WORK)
         self._sizes = [_value(each, self.extents.sizes) for each in distinct]
         self._points: BoundedCache[tuple[int, ...], Point] = BoundedCache(REMEMBERED_POINTS)
 
@@ -114,15 +114,22 @@ class Template:
         sizes = [self._sizes[place] for place in self._which.tolist()]
         return put_together(self._like, sizes, self._constants, self._aligns.tolist(), self._parameters)
 
-    def match(self, outline: Outline) -> Point | None:
-        """The extents at which this is the program with that outline, if there are any that the plan serves."""
-        values = tuple((outline.sizes[self._shown_at] // self._units).tolist())
-        point = self._points.get(values) or self.extents.point(values)
-        if point is None or not np.array_equal(self.sizes_at(point), outline.sizes):
-            return None
+    def _values(self, outline: Outline) -> tuple[int, ...]:
+        return tuple((outline.sizes[self._shown_at] // self._units).tolist())
+
+    def describes(self, outline: Outline, point: Point | None = None) -> bool:
+        """Whether this is the program with that outline at some extents, within its bounds or not."""
+        if not np.array_equal(self.sizes_at(point or Point(self.extents, self._values(outline))), outline.sizes):
+            return False
         if list(compress(outline.constants, self._is_fixed)) != list(compress(self._constants, self._is_fixed)):
-            return None
-        if np.any(outline.aligns % self._aligns):
+            return False
+        return not np.any(outline.aligns % self._aligns)
+
+    def match(self, outline: Outline) -> Point | None:
+        """Those extents, if the plan serves them."""
+        values = self._values(outline)
+        point = self._points.get(values) or self.extents.point(values)
+        if point is None or not self.describes(outline, point):
             return None
         self._points.put(values, point)
         return point

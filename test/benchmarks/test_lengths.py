@@ -1,16 +1,19 @@
 """Lengths that change: training on batches of random length, and kernels with extents beside their static forms."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from support.dry_run import dry_device
 
 import lazygrad as lg
 from benchmarks import machine, models, workloads
 from benchmarks.machine import TORCH_DEVICE, sized
+from benchmarks.test_growth import memory, needs_linux
 from benchmarks.timing import Runner
-from lazygrad.runtime.gpu import families
+from lazygrad.runtime.gpu import families, launcher
 
 BATCH, SHORTEST, LONGEST = sized((32, 16, 256), (4, 5, 40))
 WARM_UP, STEPS = sized((20, 300), (4, 8))
@@ -49,6 +52,33 @@ def test_train_random_lengths(row, wrap):
     row.benchmark.extra_info["seconds"] = {"lazygrad": row.seconds, "eager": seconds}
     row.note("compiles", lg.stats().compiles - compiles)
     np.testing.assert_allclose(losses, expected, atol=5e-3, rtol=0)
+
+
+@needs_linux
+def test_host_random_lengths(row):
+    """Our own share of two epochs over 100 lengths, for two layers of width 32, on a device that computes nothing."""
+    lg.set_default_device(dry_device())
+    model = tagger(lg, vocabulary=100, width=32, layers=2, heads=4, hidden=128)
+    lg.realize(*model.parameters())
+    step, lengths = workloads.training_step(lg, model), np.random.default_rng(0).permutation(range(5, 105))
+    start = lg.stats().compiles
+
+    def epoch(lengths):
+        for length in lengths:
+            ids = lg.tensor(np.zeros((4, length), np.int64))
+            step(ids, ids).item()
+        return lg.stats().compiles - start
+
+    megabytes, began = memory()[0], time.process_time()
+    one, first = epoch(lengths[:1]), row.benchmark.pedantic(epoch, (lengths[1:],), rounds=1)
+    seconds = time.process_time() - began
+    row.seconds, row.judged = seconds / len(lengths), True
+    with mock.patch.object(launcher, "schedule", wraps=launcher.schedule) as schedule:
+        epoch(lengths)
+    row.note("first epoch", seconds, 8, " s")
+    row.note("times one length's kernels", first / one, 4)
+    row.note("plans in the second", schedule.call_count, 0)
+    row.note("MiB gained", memory()[0] - megabytes, 100)
 
 
 def attend(library, x):

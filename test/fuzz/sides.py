@@ -4,9 +4,9 @@ import importlib
 from unittest import mock
 
 import lazygrad as lg
-from fuzz import running
+from fuzz import resizing, running
 from fuzz.fences import fence
-from fuzz.flavours import flavour_of
+from fuzz.flavours import FIRST_RESIZED, flavour_of
 from fuzz.running import Side
 from fuzz.statements import generate
 from lazygrad.backends.wgpu import open_variant
@@ -45,8 +45,11 @@ def check(name, seed):
     if name == "numpy":
         # Against float64, PyTorch's sums of 17,000 to 270,000 terms were seen to be off by up to 5e-5.
         reference = Side(importlib.import_module("torch"), error=2e-4 * (flavour_of(seed).name == "large"))
+    statements = generate(seed)
+    if name == "numpy" and seed >= FIRST_RESIZED:  # PyTorch has no plans to set up
+        del statements[: len(resizing.preamble(seed))]
     with mock.patch.object(template, "LIGHT_WORK", template.LIGHT_WORK):  # which a resized program may change
-        return running.failure(generate(seed), side_named(name, seed), reference)
+        return running.failure(statements, side_named(name, seed), reference)
 
 
 def seed_range(text):

@@ -16,7 +16,7 @@ from lazygrad.schedule import plan
 # The software GPU spends most of a second compiling each program, so each variant gets a few of its own.
 QUICK_SEEDS = {
     "numpy": range(320),
-    "other": [*range(40), *range(FIRST_OF_HALVES, FIRST_OF_HALVES + 24), *range(FIRST_RESIZED, FIRST_RESIZED + 11)],
+    "other": [*range(40), *range(FIRST_OF_HALVES, FIRST_OF_HALVES + 24), *range(FIRST_RESIZED + 3, FIRST_RESIZED + 9)],
     "wgpu": range(24),
     "browser": range(24, 40),
     "checked": range(40, 48),

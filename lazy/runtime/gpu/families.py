@@ -39,9 +39,12 @@ OFTEN, SHARE = 64, 16  # or so many runs, if they are one in so many
 
 
 def _has_stayed(plan: weakref.ref[PlanRunner] | None) -> bool:
-    """Whether a static plan has run for long. Then the next sizes may well stay too, as in a benchmark."""
+    """Whether a plan has run for long. Then whatever takes the place of its fixed sizes may well stay too."""
     runner = plan() if plan else None
-    return runner is not None and runner.runs >= (HEAVY_IN_A_ROW if runner.is_heavy else IN_A_ROW)
+    if runner is None:
+        return False
+    is_heavy = not isinstance(runner, ResizingRunner) and runner.is_heavy
+    return runner.runs >= (HEAVY_IN_A_ROW if is_heavy else IN_A_ROW)
 
 
 class _General:
@@ -69,13 +72,17 @@ class _Family:
         self.kin = kin
         self.samples: deque[Outline] = deque(maxlen=MOST_SAMPLES)  # those for which a plan was made
         self.plans: list[_General] = []  # in the order in which they are tried
-        self.last_static: weakref.ref[PlanRunner] | None = None  # if that is the last plan that was made
+        self.newest: weakref.ref[PlanRunner] | None = None  # the last plan that was made for a sample
 
     def find(self, outline: Outline) -> tuple[_General, Point] | None:
         for general in self.plans:
             if point := general.template.match(outline):
                 return general, point
         return None
+
+    def starts_anew(self, outline: Outline) -> bool:
+        """Whether sizes that stayed for long have changed, as in a sweep over models. The samples then say nothing."""
+        return _has_stayed(self.newest) and not any(general.template.describes(outline) for general in self.plans)
 
     def has_other_sizes(self, outline: Outline) -> bool:
         return any(not np.array_equal(sample.sizes, outline.sizes) for sample in self.samples)
@@ -125,7 +132,7 @@ class Families:
     def _template(self, program: Program, outline: Outline, family: _Family) -> Template | None:
         """For a program that no plan serves, if its sizes seem to vary."""
         if family.samples:
-            varies = family.has_other_sizes(outline) and not _has_stayed(family.last_static)
+            varies = family.has_other_sizes(outline) and not family.starts_anew(outline)
             return Template(program, [*family.samples, outline]) if varies else None
         familiar = None if _has_stayed(family.kin.last_static) else family.kin.familiar(program, outline)
         return familiar and Template(program, [outline], familiar)
@@ -157,19 +164,21 @@ class Families:
             runner = PlanRunner(self._backend, self._backend.schedule(program))
             family.kin.patience += 1
             return runner
-        executable = self._with_new_plan(program, outline, family)
-        family.last_static = weakref.ref(executable) if isinstance(executable, PlanRunner) else None
+        runner, executable = self._new_plan(program, outline, family)
         if not family.samples:
-            family.kin.add(outline, family.last_static)
+            family.kin.add(outline, None if executable.is_general else weakref.ref(runner))
+        elif not executable.is_general and _has_stayed(family.newest):
+            family.samples.clear()
         family.samples.append(outline)
-        steps = len(program.arities) + 100
+        family.newest, steps = weakref.ref(runner), len(program.arities) + 100
         self._families.put(form, family, steps + sum(steps + general.runner.weight for general in family.plans))
         return executable
 
-    def _with_new_plan(self, program: Program, outline: Outline, family: _Family) -> Executable:
+    def _new_plan(self, program: Program, outline: Outline, family: _Family) -> tuple[PlanRunner, Executable]:
         if made := self._schedule(program, outline, family):
             general = _General(*made, self._backend)
             if point := general.template.match(outline):
                 family.add(general)
-                return _Sized(self._backend, family, general, point, outline)
-        return PlanRunner(self._backend, self._backend.schedule(program))
+                return general.runner, _Sized(self._backend, family, general, point, outline)
+        runner = PlanRunner(self._backend, self._backend.schedule(program))
+        return runner, runner

@@ -149,6 +149,23 @@ def test_sizes_that_follow_some_that_stayed_are_static_at_once(dry):
             assert not is_general(dry)
 
 
+def test_a_second_model_of_the_same_form_keeps_its_width_fixed(dry):
+    for width in (8, 12):
+        for length in range(5, 10 + families.IN_A_ROW):
+            values(length, width).softmax(1).realize()
+        assert dry.launched[-1] == f"max_sum_Nx{width}"
+
+
+def test_a_sum_that_outgrows_its_split_gets_a_new_one(dry):
+    def kernels(side):
+        dry.launched.clear()
+        lg.zeros(side, side + 1).realize().sum().realize()
+        return [name for name in dry.launched if name.startswith("sum")]
+
+    assert [kernels(side) for side in (20, 30, 100)][1:] == [["sum_1xN"]] * 2
+    assert len(kernels(1000)) == 2
+
+
 def test_explain_shows_the_plan_that_runs(dry):
     for length in (5, 6, 7, 5, 2000, *[9] * 20):
         y = values(length, 8).softmax(1)
