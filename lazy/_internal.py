@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lazygrad._absent import advice, lookup, missing
@@ -18,6 +19,7 @@ from lazygrad.functions.composites import (
     silu,
 )
 from lazygrad.functions.gathering import embedding, gathered, one_hot
+from lazygrad.functions.generator import default_generator
 from lazygrad.functions.padding import enlarged, pad, trimmed
 from lazygrad.functions.products import contract, linear
 from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
@@ -57,16 +59,32 @@ __all__ = [
     "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves", "linear", "lock",
     "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible", "need_tensors",
     "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients", "note_scheduled",
-    "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class", "precise", "read_only",
-    "realize_step", "realize_unread", "realize_with_step", "release_memory", "reshaped", "resolve",
-    "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed", "watch", "web_bundle",
-    "wide", "windows", "writable",
+    "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class", "precise",
+    "random_bookmark", "read_only", "realize_step", "realize_unread", "realize_with_step", "release_memory", "reshaped",
+    "resolve", "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed", "watch",
+    "web_bundle", "wide", "windows", "writable",
 ]  # fmt: skip
 
 
 def fresh_scalars(source: Callable[[], Sequence[float]], device: str | Device, dtype: DType = float32) -> list[Tensor]:
     """The numbers that `source` gives, as 0-d floating point tensors. `jit` calls it again at each replay."""
     return [wrap(node, resolve(device)) for node in cell.fresh_scalars(source, dtype)]
+
+
+def random_bookmark() -> Callable[[], object]:
+    """A function that takes the default generator back to where it is now. Under `jit`, each replay does the same."""
+    place: list[int] = []
+
+    def note() -> list[int]:
+        place[:] = default_generator._seed, default_generator._draws
+        return []
+
+    def rewind() -> list[int]:
+        default_generator._seed, default_generator._draws = place
+        return []
+
+    cell.fresh_scalars(note, float32)
+    return partial(cell.fresh_scalars, rewind, float32)
 
 
 def is_recording() -> bool:

@@ -37,8 +37,9 @@ def _replay(variants: list[Variant], tensors: list[Tensor]) -> tuple[Any, list[T
 
 
 class _Jitted:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], stacklevel: int = 3) -> None:
         self.function = function
+        self.stacklevel = stacklevel  # of the user's line, for a warning
         self.kept = Kept()
         # Modules that the function has called, and that a search from it does not find.
         self.hidden: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -73,7 +74,10 @@ class _Jitted:
         self.misses += 1
         if self.misses == PATIENCE:
             name = getattr(self.function, "__name__", type(self.function).__name__)
-            warnings.warn(f"jit has recorded {name} {PATIENCE} times in a row, since {obstacle or cause}", stacklevel=3)
+            warnings.warn(
+                f"jit has recorded {name} {PATIENCE} times in a row, since {obstacle or cause}",
+                stacklevel=self.stacklevel,
+            )
         return result
 
     def is_new_size(self, variant: Variant | None, tensors: list[Tensor]) -> bool:
@@ -105,7 +109,8 @@ class _Jitted:
     def cause_of_miss(self, variants: list[Variant], args: Any, kwargs: Any) -> str:
         named = {f"argument {i + 1}": value for i, value in enumerate(args)} | kwargs
         with suppress(TypeError, ValueError):  # some callables have no signature
-            named = inspect.signature(self.function).bind(*args, **kwargs).arguments
+            own = {name: value for name, value in kwargs.items() if name.isidentifier()}  # a frontend adds another
+            named = inspect.signature(self.function).bind(*args, **own).arguments
         before, self.last_arguments = self.last_arguments, {name: signature(value, []) for name, value in named.items()}
         if variants and (broken := variants[0].guards.broken()) is not None:
             return f"something else keeps changing {broken.explanation()}"
@@ -139,7 +144,7 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         nonlocal adapted
         if adapted is None and frontend.current is not None:  # which may come after the function is defined
-            adapted = frontend.current.jitted(function, lambda ours: _Jitted(ours).call)
+            adapted = frontend.current.jitted(function, lambda ours: _Jitted(ours, stacklevel=5).call)
         result: Result = jitted.call(args, kwargs) if adapted is None else adapted(args, kwargs)
         return result
 

@@ -30,7 +30,7 @@ class Activity:
 
     roots: list[Any] = field(default_factory=list)  # the nodes at which backward passes began,
     freed_roots: list[Any] = field(default_factory=list)  # and those of the passes that did not retain their graph
-    stepped: list[torch.Tensor] = field(default_factory=list)  # the parameters of the optimizers that stepped
+    optimizers: list[Any] = field(default_factory=list)  # those that stepped
     gradients: Sequence[weakref.ref[Memory]] = ()  # what its last backward pass left
 
 

@@ -23,6 +23,7 @@ from lazygrad.nn._torch.dispatch import Function
 from lazygrad.nn._torch.layouts import Sizes, is_dense
 from lazygrad.nn._torch.memory import NAME, holding, is_ours, shared, value_of
 from lazygrad.nn._torch.nesting import Structure, Walk, is_holder, together, write_back
+from lazygrad.nn._torch.optimizers import Rates, parameters_of
 
 PATIENCE = 10  # calls in a row that run as they are, before a warning
 _STATE = "PyTorch's modes and gradients"  # a keyword that no function has
@@ -75,6 +76,13 @@ def _is_theirs(value: Any) -> bool:
     return isinstance(value, torch.Tensor) or is_holder(value)
 
 
+@dataclass(frozen=True, slots=True)
+class _Key:
+    """An argument that our `jit` compares as a whole, where it would walk a tuple."""
+
+    value: Hashable
+
+
 class _Arguments:
     """The arguments of one call that hold something of PyTorch's, taken apart. The others are left to our `jit`."""
 
@@ -93,8 +101,7 @@ class _Arguments:
         found = self.walk.leaves[leaves:]
         strides = tuple([_strides(leaf) for leaf in found if isinstance(leaf, torch.Tensor)])
         classes = tuple(dict.fromkeys([type(each) for each in (value, *self.walk.met[met:])]))  # for their methods
-        # A set is compared as a whole, where a tuple would be walked.
-        return frozenset([(structure, strides)]), classes, tuple(map(self._leaf, found))
+        return _Key((structure, strides)), classes, tuple(map(self._leaf, found))
 
     def _leaf(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -149,6 +156,7 @@ class Jitted:
         self._new_parameters: list[weakref.ref[torch.Tensor]] = []
         self._refusals: dict[Hashable, str] = {}  # what recordings have shown, by the modes and the holders
         self._plain_calls = 0
+        self._rates = Rates()
         # Of the call that is underway. The lock is held throughout.
         self._arguments: _Arguments | None = None
         self._own_result: list[Any] = []  # if no replay could give it
@@ -160,7 +168,7 @@ class Jitted:
         refusal = arguments.refusal or (self._refusals and self._refusals.get((_modes(), arguments.holders())))
         if not refusal:
             self._plain_calls = 0
-            with _internal.lock:
+            with _internal.lock, self._rates.as_tensors():
                 return self._through_jit(arguments)
         self._plain_calls += 1
         if self._plain_calls == PATIENCE:
@@ -173,7 +181,7 @@ class Jitted:
         self._new_parameters = []
         parameters = [reference() for reference in self._parameters]
         before = [None if parameter is None else parameter.grad for parameter in parameters]
-        state = frozenset([_modes()]), [None if grad is None else shared(grad) for grad in before]
+        state = _Key(_modes()), [None if grad is None else shared(grad) for grad in before]
         after = before
         _set_grads(parameters, [None] * len(parameters))  # or guards would take each new gradient for a change
         self._arguments = arguments
@@ -236,7 +244,10 @@ class Jitted:
     def _learn_from(self, activity: Activity) -> set[Any]:
         """Note the parameters that the call trained. Gives the nodes that its backward passes have freed."""
         nodes = _graph(activity.roots)
-        trained = [node.variable for node in nodes if hasattr(node, "variable")] + activity.stepped
+        trained = [node.variable for node in nodes if hasattr(node, "variable")]
+        for optimizer in activity.optimizers:
+            trained += parameters_of(optimizer)
+            self._rates.watch(optimizer)
         known = {id(reference()) for reference in self._parameters}
         new = {id(tensor): tensor for tensor in trained if id(tensor) not in known and is_ours(tensor)}
         self._new_parameters = [weakref.ref(tensor) for tensor in sorted(new.values(), key=torch.Tensor.data_ptr)]

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from lazygrad import Tensor
+
 _PLAIN = frozenset((int, bool, str, type(None), torch.dtype, torch.device, torch.Size))
 _LEAF, _AGAIN, _VALUE, _CONTAINER = range(4)
 
@@ -72,7 +74,9 @@ class Walk:
             return _VALUE, kind, value.hex()  # which tells -0.0 from 0.0, and equals itself for NaN
         if id(value) in self._places:
             return _AGAIN, self._places[id(value)]
-        if not isinstance(value, tuple):  # equal tuples may or may not be one object
+        if isinstance(value, Tensor):  # our `jit` has its own rules for one that comes twice
+            self.met.append(value)
+        elif not isinstance(value, tuple):  # equal tuples may or may not be one object
             self._places[id(value)] = len(self.met)
             self.met.append(value)
         if not isinstance(value, (tuple, list, dict)) and not is_holder(value):

@@ -14,6 +14,7 @@ from lazygrad.nn._torch import autograd, generators
 from lazygrad.nn._torch.dispatch import Function
 from lazygrad.nn._torch.fallback import warn
 from lazygrad.nn._torch.memory import NAME, Storage, is_ours
+from lazygrad.nn._torch.transfer import restored
 
 
 def synchronize() -> None:
@@ -42,6 +43,22 @@ def _wrap_our_storage(original: Function, self: Any, storage: torch.UntypedStora
     return original(self, storage)
 
 
+def _update_in_place(original: Function, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    """It ends by replacing a dict with an empty one, which `jit` would take for a change."""
+    states = getattr(scaler, "_per_optimizer_states", None)
+    original(scaler, *args, **kwargs)
+    if states is not None:
+        states.clear()
+        scaler._per_optimizer_states = states
+
+
+def _new_storage(original: Function, cls: type, *args: Any, **kwargs: Any) -> Any:
+    """C++ would use an allocator that is not there."""
+    if torch.device(kwargs.get("device") or "cpu").type != NAME:
+        return original(cls, *args, **kwargs)
+    return restored(original(torch.UntypedStorage, *args))
+
+
 def _replace(owner: Any, name: str, replacement: Function) -> None:
     """`replacement` gets the original as its first argument."""
     original = getattr(owner, name)
@@ -53,6 +70,8 @@ def apply() -> None:
     _replace(torch._tensor_str, "_tensor_str", _print_on_cpu)
     _replace(torch._TorchCompileInductorWrapper, "__call__", _compile_nothing)
     _replace(torch.TypedStorage, "_new_wrapped_storage", _wrap_our_storage)
+    _replace(torch.UntypedStorage, "__new__", _new_storage)
+    _replace(torch.amp.GradScaler, "update", _update_in_place)
     # `torch.accelerator` now means this device, which has no allocator and no streams in C++.
     _replace(torch._C, "_accelerator_isAllocatorInitialized", lambda original: False)
     _replace(torch._C, "_accelerator_synchronizeDevice", lambda original, index: synchronize())

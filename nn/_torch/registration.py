@@ -71,10 +71,17 @@ class DeviceModule:
         return lg.initial_seed()
 
     def get_rng_state(self, device: Any = None) -> torch.Tensor:
-        return transfer.downloaded(lg.get_rng_state())
+        if not _internal.is_recording():
+            return transfer.downloaded(lg.get_rng_state())
+        state = torch.empty(0, dtype=torch.uint8, device="cpu")  # each replay will have another
+        state.rewind = _internal.random_bookmark()
+        return state
 
     def set_rng_state(self, new_state: torch.Tensor, device: Any = None) -> None:
-        lg.set_rng_state(transfer.uploaded(new_state.cpu(), "numpy"))
+        if hasattr(new_state, "rewind"):
+            new_state.rewind()
+        else:
+            lg.set_rng_state(transfer.uploaded(new_state.cpu(), "numpy"))
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]

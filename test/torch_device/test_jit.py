@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch_device.architectures import make
 from torch_device.comparing import assert_close, gradients, to, twins
 
@@ -98,20 +99,76 @@ def test_an_optimizer_that_counts_on_the_cpu_does_not_drift(wgpu):
     train_both(zeroing_first, lambda model: torch.optim.Adagrad(model.parameters(), lr_decay=0.5), wgpu)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"])
+def test_a_rate_that_changes_is_followed_by_replays(name, wgpu, recordings):
+    def lower(optimizer):
+        assert type(optimizer.param_groups[0]["lr"]) is float
+        optimizer.param_groups[0]["lr"] *= 0.8
+
+    train_both(zeroing_first, lambda model: getattr(torch.optim, name)(model.parameters(), 0.01), wgpu, lower)
+    assert len(recordings) <= 3
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("as_tensor", [False, True])
-def test_a_schedule_is_followed(name, as_tensor, wgpu, recordings):
+def test_a_schedule_is_followed(is_inside, as_tensor, wgpu, recordings):
     schedules = {}
 
     def make_optimizer(model):
         device = model[0].weight.device
-        rate = torch.tensor(0.01, device=device) if as_tensor and device == wgpu else 0.01
-        optimizer = getattr(torch.optim, name)(model.parameters(), rate)
-        schedules[optimizer] = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.8**step)
+        optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(0.01, device=device) if as_tensor else 0.01)
+        schedules[optimizer] = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
         return optimizer
 
-    train_both(zeroing_first, make_optimizer, wgpu, lambda optimizer: schedules[optimizer].step())
-    assert not as_tensor or len(recordings) <= 3
+    def scheduling(model, optimizer):
+        step, run = zeroing_first(model, optimizer)
+        return lambda x: (step(x), schedules[optimizer].step())[0], run
+
+    if is_inside:
+        train_both(scheduling, make_optimizer, wgpu)
+    else:
+        train_both(zeroing_first, make_optimizer, wgpu, lambda optimizer: schedules[optimizer].step())
+        assert len(recordings) <= 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_draws_the_same_dropout_in_each_replay(reentrant, wgpu, recordings):
+    weight = torch.ones(64, device=wgpu, requires_grad=True)
+
+    @lg.jit
+    def step():
+        weight.grad = None
+        output = checkpoint(lambda x: F.dropout(x).square(), weight * 1, use_reentrant=reentrant)
+        output.sum().backward()
+        return output.detach()
+
+    outputs = [(step().tolist(), (weight.grad / 2).tolist()) for _ in range(5)]
+    assert all(output == half_gradient for output, half_gradient in outputs) and outputs[3] != outputs[4]
+    assert len(recordings) <= 2
+
+
+def test_a_grad_scaler_with_a_fused_optimizer_is_replayed(wgpu, recordings):
+    def make_step(model):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler = torch.amp.GradScaler(model.weight.device.type, growth_interval=2)
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        return step, scaler
+
+    models = twins(nn.Linear(4, 3))
+    (plain, expected), (step, scaler) = map(make_step, models)
+    step = lg.jit(step)
+    for factor in (1, 1, 1, 1, 1e30, 1):
+        x = torch.randn(6, 4) * factor
+        plain(x), step(x.to(wgpu))
+        assert scaler.get_scale() == expected.get_scale()
+    assert_close(models[1].state_dict(), models[0].state_dict())
+    assert len(recordings) <= 3
 
 
 def test_a_transformers_model_that_reads_its_mask(wgpu, recordings):
@@ -152,6 +209,16 @@ def test_changes_to_a_model_are_noticed(wgpu):
                 change(model)
             for _ in range(2):
                 assert_close(run(x.to(wgpu)), models[0](x))
+
+
+def test_training_and_evaluation_are_each_recorded_once(wgpu, recordings):
+    model = network().to(wgpu)
+    run = lg.jit(model)
+    with torch.no_grad():
+        for turn in range(6):
+            model.train(turn % 2 == 0)
+            run(torch.randn(6, 4, device=wgpu))
+    assert len(recordings) == 2
 
 
 def test_freezing_and_hooking_a_parameter_are_noticed(wgpu):

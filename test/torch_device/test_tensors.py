@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from support.dry_run import dry_device
 from torch_device.architectures import make
 from torch_device.comparing import assert_close, assert_same_on_both, gradients, to, twins
 
@@ -88,6 +89,34 @@ def test_memory_is_freed_with_the_last_view(wgpu):
     assert torch.wgpu.memory_allocated() >= before + (1 << 18)
     del view
     assert torch.wgpu.memory_allocated() <= before
+
+
+def test_a_lazy_layer_moves_before_it_has_a_shape(wgpu):
+    assert torch.nn.LazyLinear(2).to(wgpu)(torch.ones(3, device=wgpu)).shape == (2,)
+
+
+def test_a_storage_moves_by_itself(wgpu):
+    storage = torch.arange(3.0).untyped_storage().to(device=wgpu)
+    assert torch.empty(0, device=wgpu).set_(storage).tolist() == [0, 1, 2]
+
+
+def test_synchronize_computes_results_and_gradients(wgpu):
+    x = torch.ones(4, device=wgpu, requires_grad=True)
+    y = x.exp()
+    y.square().sum().backward()
+    assert lg.explain(y).kernels and lg.explain(x.grad).kernels
+    torch.wgpu.synchronize()
+    assert not lg.explain(y, x.grad).kernels
+
+
+def test_a_large_product_starts_the_work_before_it(wgpu):
+    lg.set_default_device(dry_device())
+    x, weight = torch.ones(4096, 2048, device=wgpu).exp(), torch.ones(2048, 2048, device=wgpu)
+    with torch.no_grad():
+        torch.nn.functional.linear(x, weight[:8])
+        assert lg.explain(x).kernels
+        torch.nn.functional.linear(x, weight)
+        assert not lg.explain(x).kernels
 
 
 def test_explain_and_profile(wgpu, adapter):

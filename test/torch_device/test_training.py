@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
+from support.dry_run import dry_device
 from torch import distributions, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -74,6 +75,22 @@ def test_a_step_leaves_nothing_pending(wgpu):
     optimizer.step()
     state = [entry["exp_avg"] for entry in optimizer.state.values()]
     assert not lg.explain(loss, *model.parameters(), *state, model[1].running_var).kernels
+
+
+def test_accumulating_gradients_holds_one_batch_at_a_time(wgpu):
+    lg.set_default_device(dry_device())
+
+    def peak(batches):
+        model = nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.Tanh())]).to(wgpu)
+        optimizer = torch.optim.SGD(model.parameters())
+        lg.reset_peak_memory_stats()
+        before = lg.stats().bytes_live
+        for _ in range(batches):
+            model(torch.rand(8192, 256, device=wgpu)).sum().backward()
+        optimizer.step()
+        return lg.stats().bytes_peak - before
+
+    assert peak(6) < 1.3 * peak(1)
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
@@ -236,6 +253,7 @@ def draws(device, generator=None):
         torch.normal(torch.zeros(8, device=device), 2.0, generator=generator),
         blank.clone().exponential_(generator=generator),
         blank.clone().random_(1000, generator=generator),
+        blank.long().random_(generator=generator),
         blank.new_empty(40).bernoulli_(0.5, generator=generator),
         nn.init.trunc_normal_(blank, generator=generator),
     ]

@@ -24,8 +24,20 @@ implement("bernoulli.Tensor bernoulli.p bernoulli_.float", _drawing("bernoulli_"
 implement("bernoulli.default", lg.bernoulli)
 implement("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor", lg.normal)
 implement("multinomial", lg.multinomial)
-implement("random.default random.to", _drawing("random_"))
-implement("random.from", _drawing("random_"))
+
+
+@implements("random.from")
+def whole_numbers(x: Tensor, start: int, end: int | None, generator: Any = None) -> Tensor:
+    """With no end, it goes as far as the dtype holds every whole number."""
+    if end is None and x.is_floating_point():
+        end = round(2 / lg.finfo(x.dtype).eps) + 1
+    elif end is None:
+        end = 2 if x.dtype is lg.bool else min(lg.iinfo(x.dtype).max + 1, 2**63 - 1)
+    return lg.randint(start, end, x.shape, generator=generator, device=x.device).to(x.dtype)
+
+
+implement("random.to", lambda x, end, generator=None: whole_numbers(x, 0, end, generator))
+implement("random.default", lambda x, generator=None: whole_numbers(x, 0, None, generator))
 
 
 @kernel("randperm.generator_out")

@@ -74,6 +74,8 @@ def converted(
     memory_format: Any = None,
     **hints: Any,
 ) -> torch.Tensor:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):  # a lazy layer's, which hides its shape
+        tensor = tensor.data
     if layout not in (None, torch.strided) or tensor.layout is not torch.strided:
         raise NotImplementedError(f"the {NAME} device has only dense tensors")
     dtype, strides = dtype or tensor.dtype, _strides_like(tensor, memory_format)
@@ -88,12 +90,14 @@ def converted(
 @kernel("_has_compatible_shallow_copy_type")
 def may_take_data(tensor: torch.Tensor, source: torch.Tensor) -> bool:
     """With this `Module.to` keeps each parameter, and so tied weights stay tied."""
-    return all(
-        (is_ours(each) or each.is_cpu or each.is_cuda)
-        and each.layout is torch.strided
-        and not (each.is_quantized or each.is_nested or torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python))
-        for each in (tensor, source)
-    )
+    with torch._C.DisableTorchFunctionSubclass():  # the parameter of a lazy layer answers almost nothing
+        return _is_dense(tensor) and _is_dense(source)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_special = tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested or is_wrapper
+    return (is_ours(tensor) or tensor.is_cpu or tensor.is_cuda) and not is_special
 
 
 def _with_room(storage: Storage, nbytes: int) -> Storage:
