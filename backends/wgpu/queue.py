@@ -19,6 +19,8 @@ from lazygrad.runtime.backend import DeviceInfo, Stats
 
 IN_FLIGHT = 32  # submits; the host may run up to twice this far ahead of the device
 MAX_WAITING = 32  # dispatches that may wait for a later submit
+# They also wait for so long after a short submit, or a host that its submits slow would never find the device busy.
+GATHER_SECONDS = 2e-4
 EXIT_SECONDS = 1  # how long the end of the process waits for a GPU, whose driver can cancel the rest
 
 
@@ -33,7 +35,7 @@ class Queue:
         self._waiting: list[Dispatch] = []
         # Each is answered when the work before it is done: short work, every IN_FLIGHT submits, and all of it.
         self._short, self._laps, self._everything = Requests(), Requests(), Requests()
-        self._submits = 0
+        self._submits, self._short_time = 0, 0.0
         lifetime.at_exit.append(self._wait_at_exit)
 
     # Failure
@@ -83,12 +85,14 @@ class Queue:
 
     def submit_soon(self, dispatches: tuple[Dispatch, ...]) -> None:
         """Submit short work, or while the device is busy anyway let it go with the next: a submit idles a GPU 14 us."""
-        if self._gathers and len(self._waiting) + len(dispatches) <= MAX_WAITING and self._poll(self._short):
+        has_room = self._gathers and len(self._waiting) + len(dispatches) <= MAX_WAITING
+        if has_room and (time.perf_counter() - self._short_time < GATHER_SECONDS or self._poll(self._short)):
             self.put_off(dispatches)
             return
         self.submit(dispatches)
         if self._gathers:
             self._request_done(self._short)
+            self._short_time = time.perf_counter()
 
     def has_waiting(self) -> bool:
         return bool(self._waiting)
