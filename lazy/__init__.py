@@ -73,6 +73,7 @@ if _typing.TYPE_CHECKING:
     from lazygrad import optim as optim
     from lazygrad import utils as utils
     from lazygrad._jit import jit as jit
+    from lazygrad.capture.jit import replay as replay
     from lazygrad.nn._mount import mount as mount
     from lazygrad.nn._torch import from_torch as from_torch
     from lazygrad.nn._torch import to_torch as to_torch
@@ -122,6 +123,7 @@ _LATE = {
     "export_web": "nn._web.export",
     "from_torch": "nn._torch",
     "jit": "_jit",
+    "replay": "capture.jit",
     "load": "nn.serialization",
     "mount": "nn._mount",
     "profile": "tools.profile",

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.capture.call import Call, filled
@@ -26,11 +27,12 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 PATIENCE = 10  # recordings in a row before a warning
+MOST_AT_ONCE = 16  # calls that `replay` makes one plan of
 
 
-def _replay(variants: list[Variant], tensors: list[Tensor]) -> tuple[Any, list[Tensor]] | None:
+def _replay(variants: list[Variant], tensors: list[Tensor], times: int = 1) -> tuple[Any, list[Tensor]] | None:
     for guards, recording, layout in variants:
-        outputs = recording.replay(tensors) if guards.hold() else None
+        outputs = recording.replay(tensors, times) if guards.hold() else None
         if outputs is not None:
             return layout, outputs
     return None
@@ -47,6 +49,13 @@ class _Jitted:
         self.misses, self.has_missed = 0, False
         self.missed_sizes: set[Hashable] = set()
         self.last_arguments: dict[str, Hashable] = {}
+
+    def replay_at_once(self, times: int) -> tuple[Any, list[Tensor]] | None:
+        """So many calls with no arguments as one plan, or None if they must be made one by one."""
+        if watching.watcher is not None:
+            return None
+        with lock:
+            return _replay(self.kept.get((signature((), []), False, mode.enabled, mode.autocast)), [], times)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if watching.watcher is not None:
@@ -129,6 +138,9 @@ class _Jitted:
         )
 
 
+_jitted_of: weakref.WeakKeyDictionary[Callable[..., Any], _Jitted] = weakref.WeakKeyDictionary()
+
+
 def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Record `function` once for each signature of its arguments, and from then on replay it as one plan.
 
@@ -148,4 +160,27 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         result: Result = jitted.call(args, kwargs) if adapted is None else adapted(args, kwargs)
         return result
 
+    _jitted_of[call] = jitted
     return call
+
+
+def replay(function: Callable[[], Result], times: int) -> Result:
+    """Call a jitted function with no arguments `times` times, and give the last result.
+
+    On a GPU the calls go to the device together, and cost the host little more than one. They are made one by one if
+    the function draws random numbers, computes gradients or steps an optimizer.
+    """
+    if isinstance(times, bool) or not isinstance(times, int):
+        raise TypeError(f"replay: times must be an integer, not {type(times).__name__}")
+    if times < 1:
+        raise ValueError(f"replay: times must be at least 1, not {times}")
+    jitted = _jitted_of.get(function) if isinstance(function, FunctionType) else None
+    if jitted is None:
+        raise TypeError(f"replay: needs a function that `jit` returned, not {function!r}")
+    while True:
+        count = min(1 << times.bit_length() - 1, MOST_AT_ONCE)  # a power of two, so that few plans are made
+        replayed = jitted.replay_at_once(count) if count > 1 else None
+        result: Result = function() if replayed is None else filled(*replayed)
+        times -= 1 if replayed is None else count
+        if not times:
+            return result

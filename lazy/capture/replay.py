@@ -11,6 +11,7 @@ from typing import Any
 from lazygrad.capture.binding import Binding
 from lazygrad.capture.history import Template, give_histories
 from lazygrad.capture.recorder import Recorder, copied, distinct_roots
+from lazygrad.graph.cache import BoundedCache
 from lazygrad.graph.intervals import mark_32_bit_steps
 from lazygrad.graph.node import Node, computed, unshaped
 from lazygrad.graph.ownership import is_shared
@@ -28,6 +29,7 @@ from lazygrad.tensor.core import Tensor, wrap
 from lazygrad.tensor.grad_mode import no_grad
 
 _BUFFER = Op.BUFFER
+KEPT_REPEATS = 4  # counts of calls for which a recording keeps a plan
 
 
 class Recording:
@@ -95,6 +97,7 @@ class Recording:
 
     def _use(self, executable: Executable) -> None:
         self._executable = executable
+        self._repeats: BoundedCache[int, tuple[Executable | None]] = BoundedCache(KEPT_REPEATS)
         self._overwritten = [(position, self._inputs[position]) for position in executable.overwrites]
 
     @property
@@ -106,20 +109,38 @@ class Recording:
         with Uninterrupted():
             with Transaction(self._undos):
                 nodes = self._load(cells, arguments)
-            return self._run(cells, nodes, arguments, self._first_drawn)
+            return self._run(self._executable, cells, nodes, arguments, self._first_drawn)
 
-    def replay(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
-        """The function's results, or None if the recording does not hold now."""
+    def _repeated(self, times: int) -> Executable | None:
+        """For so many calls in a row, if each leaves the next nothing but the tensors that it has written."""
+        needs_the_host = self._sources or self._grads_written or self._tape is not None
+        if needs_the_host or self._executable.is_general:
+            return None
+        found = self._repeats.get(times)
+        if found is None:
+            position = {cell: i for i, cell in enumerate(self._inputs)}
+            written = enumerate(self._written, len(self._returned))
+            carried = {output: position[cell] for output, cell in written if cell in position}
+            found = (self._executable.repeated(times, carried),)
+            self._repeats.put(times, found)
+        return found[0]
+
+    def replay(self, arguments: Sequence[Tensor], times: int = 1) -> list[Tensor] | None:
+        """The function's results, or None if the recording does not hold now, or cannot serve `times` calls at once."""
         cells = self._binding.bind(arguments)
         if cells is None:
             return None
         if self._executable.is_general:
             self._use(self._executable.renewed())
+        executable = self._executable if times == 1 else self._repeated(times)
+        if executable is None:
+            return None
         nodes = self._load(cells, arguments)
         if self._faults.unsettled_taint(map(nodes.__getitem__, self._trusted)):
             return None  # it would write what may have come from a bad index
         with Uninterrupted():  # drawing the scalars counts an optimizer's step
-            return self._run(cells, nodes, arguments, [value for draw in self._sources for value in draw()])
+            drawn = [value for draw in self._sources for value in draw()]
+            return self._run(executable, cells, nodes, arguments, drawn)
 
     def _scalars_with(self, drawn: Sequence[Number]) -> Sequence[Number]:
         if not drawn:
@@ -156,7 +177,12 @@ class Recording:
         return buffers, taint
 
     def _run(
-        self, cells: list[Cell], nodes: list[Node], arguments: Sequence[Tensor], drawn: Sequence[Number]
+        self,
+        executable: Executable,
+        cells: list[Cell],
+        nodes: list[Node],
+        arguments: Sequence[Tensor],
+        drawn: Sequence[Number],
     ) -> list[Tensor]:
         device, tape = self._device, self._tape
         call = None if tape is None else tape.start(nodes, drawn, arguments)
@@ -170,7 +196,7 @@ class Recording:
             cells.clear()
             for tensor, _ in graded:
                 tensor._grad = None
-            made = iter(self._executable.run(inputs, self._scalars_with(drawn), self._outputs))
+            made = iter(executable.run(inputs, self._scalars_with(drawn), self._outputs))
         taint = self._faults.count_run() if self._checks else taint
         returned = iter([computed(next(made), shape, dtype, taint) for shape, dtype in self._returned])
         outputs = [wrap(next(returned), device) for _ in self._outputs]

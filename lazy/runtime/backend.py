@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,13 @@ class Executable(ABC):
     def renewed(self) -> Executable:
         """What to run in place of a general one from now on: itself, until its sizes have earned their own plan."""
         return self
+
+    def repeated(self, times: int, carried: Mapping[int, int]) -> Executable | None:
+        """One that does the work so many times in a row, if that can be had without scheduling.
+
+        `carried` maps positions in `outputs` to those in `inputs`: each run takes them from the run before.
+        """
+        return None
 
     @abstractmethod
     def run(self, inputs: Sequence[Buffer], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress, pairwise
 from operator import is_not
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +19,7 @@ from lazygrad.runtime.backend import Buffer, Executable
 from lazygrad.runtime.gpu.pool import Memory, PooledBuffer
 from lazygrad.runtime.interrupts import Uninterrupted
 from lazygrad.schedule.plan import Plan
+from lazygrad.schedule.repeat import repeat_plan
 
 if TYPE_CHECKING:
     from lazygrad.runtime.gpu.launcher import KernelBackend
@@ -146,6 +147,10 @@ class PlanRunner(Executable):
     @property
     def is_heavy(self) -> bool:
         return not self._is_short
+
+    def repeated(self, times: int, carried: Mapping[int, int]) -> Executable | None:
+        plan = repeat_plan(self._plan, times, carried)
+        return None if plan is None else PlanRunner(self._backend, plan)
 
     def _kernel(self, i: int) -> Kernel:
         """That of a launch, with the sizes of this run."""

@@ -4,11 +4,14 @@ Every shape is fixed and the position is a tensor, so reading a piece of a promp
 recording, sampling included. Prompts are padded on the right, to one of a few lengths; what that leaves in the cache
 is overwritten before it is read.
 
+A step takes its token from the device too, so it has no arguments, and quick steps are replayed several at a time.
+
 A decoder knows which tokens its cache holds, and reads a prompt only from where it departs from those.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +25,8 @@ from lazygrad.nn.models.generation.language_model import CacheShape, LanguageMod
 from lazygrad.nn.models.generation.sampling import Method, Sampler, assign
 
 PIECE = 1024  # the most tokens of a prompt that are read at once, which bounds the memory for it
+RUN = 4  # steps that go to the device together, if they are quick
+QUICK_SECONDS = 0.002  # for a step. A slower one hides the host's work, and would make a stream jerky in runs
 _PADDING = -1  # in the host's record of a row
 
 
@@ -48,6 +53,7 @@ class _Steps:
     def __init__(self, model: LanguageModel, spec: Spec) -> None:
         self.cache = Cache(model, spec.cache, spec.batch, spec.capacity, spec.ragged)
         self.position = lg.zeros((), dtype=lg.int32, device=spec.cache.device)  # the slot of the newest token
+        self.latest = lg.zeros(spec.batch, RUN, dtype=lg.int32, device=spec.cache.device)  # tokens, the newest last
         self.sampler = Sampler(spec.method, spec.batch, spec.capacity, spec.cache.device)
 
     @lg.no_grad()
@@ -66,13 +72,15 @@ class _Steps:
         return self._choose(self.cache.extend(ids, start).narrow(1, self.position - start, 1))
 
     @lg.no_grad()
-    def advance(self, token: Tensor) -> Tensor:
-        """Put `token` in the next slot, and choose the one after it. It is queued before the host can see NO_TOKEN."""
+    def advance(self) -> Tensor:
+        """Put the latest token in the next slot, and choose another. It is queued before the host can see NO_TOKEN."""
         self.position.add_(1)
-        return self._choose(self.cache.extend(token.clamp(min=0), self.position))
+        return self._choose(self.cache.extend(self.latest[:, -1:].clamp(min=0), self.position))
 
     def _choose(self, last: Tensor) -> Tensor:
-        return self.sampler.choose(self.cache.model._head(last[:, 0]), self.position)
+        """It gives a copy of `latest`, for the host to read while the next steps change that."""
+        token = self.sampler.choose(self.cache.model._head(last[:, 0]), self.position)
+        return self.latest.copy_(lg.cat([self.latest[:, 1:], token.int()], 1)).long()
 
 
 class Decoder:
@@ -83,7 +91,8 @@ class Decoder:
         self._steps = _Steps(model, spec)
         self.sampler = self._steps.sampler
         self.nbytes = 2 * sum(keys.nbytes for keys in self._steps.cache.keys)
-        self._advance: Callable[[Tensor], Tensor] = lg.jit(self._steps.advance)
+        self._advance = lg.jit(self._steps.advance)
+        self._is_quick = False
         self._readers: dict[tuple[object, int], Callable[..., Any]] = {}  # by function and padded length
         self._tokens = np.zeros((spec.batch, spec.capacity + 1), np.int64)  # of each slot, and the one that follows
         self._filled = 0  # the slots that are known to hold those tokens
@@ -110,17 +119,22 @@ class Decoder:
         errors = lg.stats(device).index_errors
         if errors != self._index_errors:
             self._filled, self._index_errors = 0, errors
-        queued = self._read_prompts(prompts, longest)
-        for step in range(count):
-            ready = queued
-            if step + 1 < count:
-                queued = self._advance(ready)  # keeps the device busy while the host reads
-            tokens = [row[0] for row in ready.tolist()]
+        ready, slots = self._read_prompts(prompts, longest), range(longest, longest + 1)
+        while slots:
+            start, left = time.perf_counter(), longest + count - slots.stop
+            steps = RUN if self._is_quick and left >= RUN else min(left, 1)
+            queued = lg.replay(self._advance, steps) if steps else ready  # keeps the device busy while the host reads
+            latest = ready.tolist()
             if lg.stats(device).index_errors != errors:
                 return  # someone else's bad index may have left a hole in the cache
-            self._tokens[:, longest + step] = tokens
-            self._filled = longest + step
-            yield tokens
+            if slots.start > longest:  # or the wait was for the prompt
+                self._is_quick = time.perf_counter() - start < QUICK_SECONDS * len(slots)
+            for slot in slots:
+                tokens = [row[slot - slots.stop] for row in latest]
+                self._tokens[:, slot] = tokens
+                self._filled = slot
+                yield tokens
+            ready, slots = queued, range(slots.stop, slots.stop + steps)
 
     def _read_prompts(self, prompts: Sequence[Sequence[int]], longest: int) -> Tensor:
         steps, capacity = self._steps, self.spec.capacity

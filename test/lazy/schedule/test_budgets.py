@@ -1,11 +1,14 @@
 """Kernels, submits, compiles and bytes, which do not depend on the machine."""
 
+import math
+
 import numpy as np
 import pytest
 
 import lazygrad as lg
 from lazygrad.nn import functional as F
 from lazygrad.nn.models import GPT2, GPT2Config
+from lazygrad.nn.models.generation import decoder
 
 pytestmark = pytest.mark.usefixtures("dry")
 GIB = 2**30
@@ -32,18 +35,19 @@ def peak_of(work):
 
 @pytest.mark.parametrize(
     ("dtype", "options", "kernels"),
-    [(lg.float32, {"temperature": 0}, 64), (lg.float16, {"temperature": 0}, 64), (lg.float32, {"top_k": 50}, 68)],
+    [(lg.float32, {"temperature": 0}, 65), (lg.float16, {"temperature": 0}, 65), (lg.float32, {"top_k": 50}, 69)],
 )
-def test_a_token_of_gpt2_is_one_submit_of_few_kernels(dtype, options, kernels):
+def test_four_tokens_of_gpt2_are_one_submit_of_few_kernels(monkeypatch, dtype, options, kernels):
+    monkeypatch.setattr(decoder, "QUICK_SECONDS", math.inf)
     tokens = gpt2().to(dtype).stream([1] * 16, 128, **options)
-    for _ in range(4):
+    for _ in range(12):
         next(tokens)
     before = lg.stats()
     for _ in range(100):
         next(tokens)
     after = lg.stats()
     assert after.launches - before.launches <= 100 * kernels
-    assert after.submits - before.submits == 100
+    assert after.submits - before.submits == 25
     assert (after.compiles, after.bytes_live) == (before.compiles, before.bytes_live)
 
 

@@ -9,6 +9,7 @@ from support.language_models import small_gpt2, transformers_module, write_small
 
 import lazygrad as lg
 from lazygrad.nn.models import GPT2
+from lazygrad.nn.models.generation import decoder
 
 PROMPTS = [[3, 1, 4, 1, 5], [9], [2, 6, 5, 3, 5, 8, 9, 7, 9, 3, 2, 3, 8, 4, 6, 2, 6]]
 SAMPLED = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3}
@@ -216,3 +217,15 @@ def test_an_overflow_in_float16_says_what_to_try():
     model.ln_f.weight.data.fill_(65000)
     with pytest.raises(RuntimeError, match="overflow in float16"):
         model.generate([1], 3, 0)
+
+
+@pytest.mark.filterwarnings("ignore:the text is longer")
+@pytest.mark.parametrize("options", [{"temperature": 0}, SAMPLED | {"seed": 3}], ids=["greedy", "sampled"])
+def test_steps_that_go_in_runs_give_the_same_text(device, monkeypatch, options):
+    """Past the end of the context, and with an end of text in the middle of a run."""
+    model, texts = small_gpt2(n_layer=1), []
+    for limit in (0, math.inf):
+        monkeypatch.setattr(decoder, "QUICK_SECONDS", limit)
+        whole = model.generate(PROMPTS[:2], 30, **options)
+        texts.append((whole, model.generate(PROMPTS[:2], 30, eos_token_id=whole[0][14], **options)))
+    assert texts[0] == texts[1]
