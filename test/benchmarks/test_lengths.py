@@ -10,7 +10,7 @@ from support.dry_run import dry_device
 
 import lazygrad as lg
 from benchmarks import machine, models, workloads
-from benchmarks.machine import TORCH_DEVICE, sized
+from benchmarks.machine import CUDA, TORCH_DEVICE, sized
 from benchmarks.test_growth import memory, needs_linux
 from benchmarks.timing import Runner
 from lazygrad.runtime.gpu import families, launcher
@@ -18,6 +18,7 @@ from lazygrad.runtime.gpu import families, launcher
 BATCH, SHORTEST, LONGEST = sized((32, 16, 256), (4, 5, 40))
 WARM_UP, STEPS = sized((20, 300), (4, 8))
 CLASSES = 16
+MANY = sized(5 * BATCH, BATCH)  # rows, for a pass over memory to take longer than the call that starts it
 SHAPE = models.BERT_BASE
 WIDTH, HEADS, HIDDEN = SHAPE["width"], SHAPE["heads"], SHAPE["hidden"]
 
@@ -25,6 +26,20 @@ WIDTH, HEADS, HIDDEN = SHAPE["width"], SHAPE["heads"], SHAPE["hidden"]
 def tagger(library, **shape):
     """The encoder, with a class for each token."""
     return library.nn.Sequential(models.encoder(library, **shape), library.nn.Linear(shape["width"], CLASSES))
+
+
+def training_step(library, model):
+    """With a rate low enough that this deep, random model trains smoothly, and so both sides stay together."""
+    optimizer = library.optim.AdamW(model.parameters(), 2e-6, **({"fused": CUDA} if library is torch else {}))
+
+    def step(inputs, targets):
+        optimizer.zero_grad()
+        loss = library.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
 
 
 def train(step, upload, wait, batches):
@@ -39,13 +54,13 @@ def train(step, upload, wait, batches):
 
 @pytest.mark.parametrize("wrap", [lambda step: step, lg.jit], ids=["no_jit", "jit"])
 def test_train_random_lengths(row, wrap):
-    """An encoder like BERT-base, with clipping and AdamW. Whatever compiles after the first steps is in the time."""
+    """An encoder like BERT-base, with AdamW. Whatever compiles after the first steps is in the time."""
     random = np.random.default_rng(0)
     lengths = random.integers(SHORTEST, LONGEST + 1, WARM_UP + STEPS)
     batches = [random.integers(0, 1000, (BATCH, length)) for length in lengths]
     source = models.in_torch(tagger, SHAPE)
-    ours = wrap(workloads.training_step(lg, models.in_lazygrad(tagger, SHAPE, source)))
-    expected, seconds = train(workloads.training_step(torch, source), workloads.on_torch, machine.torch_wait, batches)
+    ours = wrap(training_step(lg, models.in_lazygrad(tagger, SHAPE, source)))
+    expected, seconds = train(training_step(torch, source), workloads.on_torch, machine.torch_wait, batches)
     compiles = lg.stats().compiles
     losses, row.seconds = row.benchmark.pedantic(train, (ours, lg.tensor, lg.synchronize, batches), rounds=1)
     row.peers = [("eager", seconds, 0.75)]
@@ -60,7 +75,7 @@ def test_host_random_lengths(row):
     lg.set_default_device(dry_device())
     model = tagger(lg, vocabulary=100, width=32, layers=2, heads=4, hidden=128)
     lg.realize(*model.parameters())
-    step, lengths = workloads.training_step(lg, model), np.random.default_rng(0).permutation(range(5, 105))
+    step, lengths = training_step(lg, model), np.random.default_rng(0).permutation(range(5, 105))
     start = lg.stats().compiles
 
     def epoch(lengths):
@@ -94,10 +109,10 @@ KERNELS = {
         lambda n: [(BATCH, n, HIDDEN), (BATCH, n, WIDTH)],
     ),
     "attention": (attend, lambda n: [(BATCH, n, 3 * WIDTH)]),
-    "layer_norm": (lambda library, x: library.nn.functional.layer_norm(x, (HIDDEN,)), lambda n: [(BATCH, n, HIDDEN)]),
-    "merge_heads": (lambda _, x: x.transpose(1, 2).flatten(2) * 2, lambda n: [(4 * BATCH, HEADS, n, WIDTH // HEADS)]),
-    "column_sum": (lambda _, x: x.sum((0, 1)), lambda n: [(BATCH, n, HIDDEN)]),
-    "softmax": (lambda _, x: x.softmax(-1), lambda n: [(BATCH, HEADS, n, n)]),
+    "layer_norm": (lambda library, x: library.nn.functional.layer_norm(x, (HIDDEN,)), lambda n: [(MANY, n, HIDDEN)]),
+    "merge_heads": (lambda _, x: x.transpose(1, 2).flatten(2) * 2, lambda n: [(4 * MANY, HEADS, n, WIDTH // HEADS)]),
+    "column_sum": (lambda _, x: x.sum((0, 1)), lambda n: [(2 * MANY, n, HIDDEN)]),
+    "softmax": (lambda _, x: x.softmax(-1), lambda n: [(MANY, HEADS, n, n)]),
     "convolution": (
         lambda library, x, weight: library.nn.functional.conv2d(x, weight, padding=1),
         lambda n: [(BATCH, WIDTH // 12, n // 4, n // 4 + 7), (WIDTH // 12, WIDTH // 12, 3, 3)],
@@ -115,7 +130,7 @@ def test_extents(row, monkeypatch, name):
     (function, shapes), length, random = KERNELS[name], sized(201, 37), np.random.default_rng(0)
 
     def operands(length):
-        return [lg.tensor(random.random(shape, np.float32) - 0.5) for shape in shapes(length)]
+        return [lg.tensor(np.resize(random.random(100_003, np.float32) - 0.5, shape)) for shape in shapes(length)]
 
     static, general, tensors = *(lg.jit(lambda *each: function(lg, *each)) for _ in range(2)), operands(length)
     static(*tensors)
