@@ -22,7 +22,7 @@ from lazygrad.codegen.ir import (
     type_of,
 )
 from lazygrad.codegen.target import WIDEST_LOAD, WORD, Limits
-from lazygrad.graph.sizes import surely_less, varies
+from lazygrad.graph.sizes import common_factor, surely_less, varies
 from lazygrad.ops import dtypes
 from lazygrad.ops.primitives import COMPARISONS, Op
 
@@ -203,16 +203,24 @@ class Builder:
     def _atom(self, atom: Atom) -> Value:
         if atom.kind == "var":
             return self._variables[atom.number]
-        if atom not in self.known and atom.kind == "mod" and varies(atom.number):
-            # Dividing by a parameter is slow, and the quotient is mostly needed too.
-            dividend, divisor = self.index(atom.inner), literal(atom.number)
-            whole = self.op(Op.MUL, self.op(Op.DIV, dividend, divisor, name="i"), divisor, name="i")
-            self.known[atom] = self.op(Op.SUB, dividend, whole, name="i")
         if atom not in self.known:
-            op = Op.DIV if atom.kind == "div" else Op.REM
-            self.known[atom] = self.op(op, self.index(atom.inner), literal(atom.number), name="i")
-        value: Value = self.known[atom]
-        return value
+            dividend, divisor = self.index(atom.inner), atom.number
+            if not varies(divisor):
+                value = self.op(Op.DIV if atom.kind == "div" else Op.REM, dividend, literal(divisor), name="i")
+            elif atom.kind == "div":
+                value = self._quotient(dividend, divisor)
+            else:
+                whole = self.op(Op.MUL, self._quotient(dividend, divisor), literal(divisor), name="i")
+                value = self.op(Op.SUB, dividend, whole, name="i")
+            self.known[atom] = value
+        return self.known[atom]  # type: ignore[no-any-return]
+
+    def _quotient(self, dividend: Value, size: int) -> Value:
+        """Dividing by a parameter is slow. With the known factor first, `x // (8 * n)` and `x // 8 % n` share it."""
+        factor = common_factor(size, 0)
+        if factor != 1:
+            dividend = self.op(Op.DIV, dividend, literal(factor), name="i")
+        return self.op(Op.DIV, dividend, literal(size // factor), name="i")
 
     def below(self, expr: Expr, count: int) -> Value:
         """Whether 0 <= expr < count."""

@@ -52,6 +52,7 @@ class Geometry(NamedTuple):
     width: int  # neighbouring columns that it takes at once
     is_looped: bool  # if not, a row is unrolled, and its elements stay in registers from one pass to the next
     unroll: int  # steps along a row in one iteration of the loop
+    held_steps: int = 0  # a row whose length varies is looped over only when it has more steps than this
 
 
 class ReduceSpec(NamedTuple):

@@ -103,9 +103,14 @@ class _Chooser:
         columns_each = ceil_div(self.columns, lanes * width) * width
         is_looped = columns_each > MOST_COLUMNS or columns_each * rows_each > allowed.without_a_loop
         unroll = max(1, allowed.in_an_iteration // (width * rows_each))
-        if varies(self.group.columns):  # an iteration that overhangs the row is wasted, so they are kept short
-            is_looped, unroll = True, min(unroll, ceil_div(columns_each // width, 2))
-        return Geometry(threads, lanes, stride, rows_each, width, is_looped, unroll)
+        if not varies(self.group.columns):
+            return Geometry(threads, lanes, stride, rows_each, width, is_looped, unroll)
+        # A second, unrolled form saves the later passes their loads. It must need no shared memory of its own.
+        steps, stays_in_subgroup = columns_each // width, lanes * stride <= self.limits.subgroup
+        has_passes = len(self.group.reductions) > 1 or any(member.per_column for member in self.group.outputs)
+        held_steps = steps if self.limits.unroll and has_passes and stays_in_subgroup and not is_looped else 0
+        # An iteration that overhangs the row is wasted, so they are kept short.
+        return Geometry(threads, lanes, stride, rows_each, width, True, min(unroll, ceil_div(steps, 2)), held_steps)
 
 
 def choose_geometry(group: Group, limits: Limits) -> Geometry:

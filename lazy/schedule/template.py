@@ -141,9 +141,9 @@ class Template:
         """The program that `match` gave the point for."""
         return put_together(self._like, self.sizes_at(point).tolist(), constants, aligns)
 
-    def scalars(self, given: Sequence[Number], constants: Sequence[Number]) -> list[Number]:
+    def scalars(self, given: Sequence[Number], constants: Sequence[Number]) -> tuple[Number, ...]:
         """The plan's, from those of a program that matches and its constants."""
         scalars = list(given)
         for constant, place in self._parameters.items():
             scalars.insert(place, constants[constant])
-        return scalars
+        return tuple(scalars)

@@ -38,6 +38,9 @@ class DryBackend(KernelBackend):
     def bind(self, compiled, buffers, parameters, offset):
         return compiled.kernel.name
 
+    def with_grid(self, dispatch, groups):
+        return dispatch
+
     def submit(self, batch):
         self.stats.submits += 1
         self.launched += batch.dispatches

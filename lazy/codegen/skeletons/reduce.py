@@ -13,11 +13,12 @@ results, so the next pass and the epilogue can read them.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 from lazygrad.codegen.axes import part_length, reduced_index, reduced_length, reduced_position
 from lazygrad.codegen.index import ZERO, Expr, ceil_div
-from lazygrad.codegen.ir import Value, literal, type_of
+from lazygrad.codegen.ir import Do, Value, literal, type_of
 from lazygrad.codegen.precision import working_dtype
 from lazygrad.codegen.skeletons import combine
 from lazygrad.codegen.skeletons.combine import REDUCING_OPS, Merge, Partial
@@ -74,7 +75,7 @@ class _Reducer:
     def sweep(self, visit: Callable[[list[Expr]], None]) -> None:
         """Call `visit` with batches of steps that cover the row: whole batches in a loop, then the rest."""
         geometry, unroll = self.geometry, self.geometry.unroll
-        if varies(self.part_length):  # the last batch may overhang
+        if geometry.is_looped and varies(self.part_length):  # the last batch may overhang
             with self.code.loop(ceil_div(self.part_length, geometry.lanes * geometry.width * unroll)) as iteration:
                 visit([iteration * unroll + i for i in range(unroll)])
             return
@@ -164,12 +165,30 @@ class _Reducer:
         with self.code.when(self.code.below(self.lane, 1)):
             self.writer.epilogue([[Element(row.position, row.in_bounds, row.results) for row in self.rows]])
 
+    def write(self) -> None:
+        outputs = self.writer.spec.outputs
+        for nodes in self.spec.passes:
+            self.run_pass(nodes)
+        if any(member.per_column for member in outputs):
+            self.sweep(self.store_elements)
+        if any(not member.per_column for member in outputs):
+            self.store_rows()
+
+    def unrolled(self) -> _Reducer:
+        """The same, for rows that fit the steps which are held in registers."""
+        result = copy(self)
+        result.geometry, result.steps = self.geometry._replace(is_looped=False), self.geometry.held_steps
+        result.rows = [row._replace(results={}) for row in self.rows]
+        return result
+
 
 def write_reduce(writer: Writer, spec: ReduceSpec) -> None:
-    reducer, outputs = _Reducer(writer, spec), writer.spec.outputs
-    for nodes in spec.passes:
-        reducer.run_pass(nodes)
-    if any(member.per_column for member in outputs):
-        reducer.sweep(reducer.store_elements)
-    if any(not member.per_column for member in outputs):
-        reducer.store_rows()
+    code, reducer = writer.code, _Reducer(writer, spec)
+    if not spec.geometry.held_steps:
+        reducer.write()
+        return
+    fits = code.below(Expr(reducer.steps - 1), spec.geometry.held_steps)
+    with code.when(fits):
+        reducer.unrolled().write()
+    with code.when(code.op(Do.NOT, fits)):
+        reducer.write()

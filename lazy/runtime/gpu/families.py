@@ -9,7 +9,7 @@ A *family* is the programs that differ only in their sizes. With a batch of 4:
 from __future__ import annotations
 
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
@@ -50,21 +50,21 @@ def _has_stayed(plan: weakref.ref[PlanRunner] | None) -> bool:
 class _General:
     def __init__(self, template: Template, plan: Plan, backend: KernelBackend) -> None:
         self.template, self.plan, self.runner = template, plan, ResizingRunner(backend, plan)
-        self._counts: Counter[tuple[int, ...]] = Counter()  # of the recent runs, by their extents
+        self._counts: dict[tuple[int, ...], int] = {}  # of the recent runs, by their extents
         self._last: tuple[int, ...] = ()
         self._recent = self._in_a_row = 0
 
-    def note_run(self, point: Point, patience: int) -> None:
+    def note_run(self, extents: tuple[int, ...], patience: int) -> None:
         if self._recent >= SHARE * OFTEN * patience:
-            self._counts, self._recent = Counter(), 0
-        self._counts[point.extents] += 1
+            self._counts, self._recent = {}, 0
+        self._counts[extents] = self._counts.get(extents, 0) + 1
         self._recent += 1
-        self._last, self._in_a_row = point.extents, self._in_a_row + 1 if point.extents == self._last else 1
+        self._last, self._in_a_row = extents, self._in_a_row + 1 if extents == self._last else 1
 
-    def keeps_coming(self, point: Point, patience: int) -> bool:
-        in_a_row = self._in_a_row + 1 if point.extents == self._last else 1
+    def keeps_coming(self, extents: tuple[int, ...], patience: int) -> bool:
+        in_a_row = self._in_a_row + 1 if extents == self._last else 1
         enough = IN_A_ROW if self.template.is_light else HEAVY_IN_A_ROW
-        return in_a_row >= enough * patience or self._counts[point.extents] >= OFTEN * patience
+        return in_a_row >= enough * patience or self._counts.get(extents, 0) >= OFTEN * patience
 
 
 class _Family:
@@ -102,15 +102,20 @@ class _Sized(Executable):
     ) -> None:
         self._backend, self._family, self._general, self._point = backend, family, general, point
         self._constants, self._aligns = outline.constants, outline.aligns
+        self._given: Sequence[Number] | None = None
+        self._scalars: tuple[Number, ...] = ()
         self.outputs, self.overwrites = general.runner.outputs, general.runner.overwrites
 
     def run(self, inputs: Sequence[Buffer], scalars: Sequence[Number], reads: Sequence[int] = ()) -> list[Buffer]:
         general = self._general
-        general.note_run(self._point, self._family.kin.patience)
-        return general.runner.run_at(self._point, inputs, general.template.scalars(scalars, self._constants), reads)
+        general.note_run(self._point.extents, self._family.kin.patience)
+        # A replay passes the same tuple each time, and the runner packs its parameters only for a new one.
+        if scalars is not self._given or not isinstance(scalars, tuple):
+            self._given, self._scalars = scalars, general.template.scalars(scalars, self._constants)
+        return general.runner.run_at(self._point, inputs, self._scalars, reads)
 
     def renewed(self) -> Executable:
-        if not self._general.keeps_coming(self._point, self._family.kin.patience):
+        if not self._general.keeps_coming(self._point.extents, self._family.kin.patience):
             return self
         program = self._general.template.program_at(self._point, self._constants, self._aligns.tolist())
         return self._backend.executable(program)
@@ -150,7 +155,7 @@ class Families:
         family = self._families.get(form) or _Family(self._kin_of(program))
         if found := family.find(outline):
             general, point = found
-            return None if general.keeps_coming(point, family.kin.patience) else general.plan
+            return None if general.keeps_coming(point.extents, family.kin.patience) else general.plan
         made = self._schedule(program, outline, family)
         return made and made[1]
 
@@ -159,7 +164,7 @@ class Families:
         family = self._families.get(form) or _Family(self._kin_of(program))
         if found := family.find(outline):
             general, point = found
-            if not general.keeps_coming(point, family.kin.patience):
+            if not general.keeps_coming(point.extents, family.kin.patience):
                 return _Sized(self._backend, family, general, point, outline)
             runner = PlanRunner(self._backend, self._backend.schedule(program))
             family.kin.patience += 1

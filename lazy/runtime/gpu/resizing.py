@@ -92,8 +92,9 @@ class ResizingRunner(PlanRunner):
             self._resized = bound, tuple(resized)
         return self._resized[1]
 
-    def run_at(self, point: Point, inputs: Sequence[Any], scalars: list[Number], reads: Sequence[int]) -> list[Buffer]:
-        """`scalars` is a list, since the same tuple would be taken to mean the same parameters."""
+    def run_at(
+        self, point: Point, inputs: Sequence[Any], scalars: Sequence[Number], reads: Sequence[int]
+    ) -> list[Buffer]:
         if point is not self._point:
             self._point = None  # until all that follows from it is set
             self._resize(point)

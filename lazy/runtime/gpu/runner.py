@@ -73,13 +73,15 @@ class _Parameters:
             places += [first_size] * (-len(places) % (backend.parameter_alignment // 4))
         self._places = np.array(places, np.intp)
         self._sizes = list(sizes)
-        self.set_sizes(current)
         self._is_float = np.array([dtype.kind == "float" for dtype in plan.scalars], bool)
         self.buffer = backend.allocate_parameters(4 * len(places)) if places else None
         self.written: tuple[Sequence[Number], bytes] | None = None
+        self.set_sizes(current)
 
     def set_sizes(self, value_of: Callable[[int], int]) -> None:
         self._size_words = np.array([value_of(size) % (1 << 32) for size in self._sizes], np.uint32)
+        if self.written is not None:
+            self.written = [], self.written[1]  # the same scalars no longer mean the same bytes
 
     def pack(self, scalars: Sequence[Number]) -> bytes:
         values = np.array(scalars, np.float64)
