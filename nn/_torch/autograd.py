@@ -28,8 +28,8 @@ _DEVICE_TYPE = torch._C._autograd.DeviceType.PrivateUse1
 class Activity:
     """What a function does to gradients while `jit` records it."""
 
-    roots: list[Any] = field(default_factory=list)  # the nodes at which backward passes began,
-    freed_roots: list[Any] = field(default_factory=list)  # and those of the passes that did not retain their graph
+    leaves: list[torch.Tensor] = field(default_factory=list)  # those that its backward passes reached
+    freed: set[Any] = field(default_factory=set)  # the nodes of the passes that did not retain their graph
     optimizers: list[Any] = field(default_factory=list)  # those that stepped
     gradients: Sequence[weakref.ref[Memory]] = ()  # what its last backward pass left
 
@@ -54,6 +54,17 @@ class DeviceGuard(torch._C._acc.DeviceGuard):
         return _DEVICE_TYPE
 
 
+def graph_of(tensors: Sequence[torch.Tensor]) -> set[Any]:
+    """The nodes of PyTorch's graph behind these. Only the tensors keep it alive, so it cannot be walked later."""
+    nodes, todo = set(), [torch.autograd.graph.get_gradient_edge(each).node for each in tensors if each.requires_grad]
+    while todo:
+        node = todo.pop()
+        if node is not None and node not in nodes:
+            nodes.add(node)
+            todo += [source for source, _ in node.next_functions]
+    return nodes
+
+
 def run_backward(
     engine: Function,
     outputs: Sequence[Any],
@@ -66,9 +77,10 @@ def run_backward(
     """PyTorch would run a device's backward pass on another thread, where `jit` could not see it."""
     tensors = [each for each in outputs if isinstance(each, torch.Tensor)]
     if (activity := this_thread.activity) is not None:
-        roots = [torch.autograd.graph.get_gradient_edge(each).node for each in tensors if each.requires_grad]
-        activity.roots += roots
-        activity.freed_roots += [] if keep_graph else roots
+        nodes = graph_of(tensors)
+        accumulators = {node for node in nodes if isinstance(node, torch._C._functions.AccumulateGrad)}
+        activity.leaves += [node.variable for node in accumulators]
+        activity.freed |= set() if keep_graph else nodes - accumulators
     losses = [each.untyped_storage().memory.value for each in tensors if _is_plain(each)]
     is_outermost = changes.memories is None  # checkpointing starts passes inside a pass
     try:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from lazygrad import Tensor, _internal
-from lazygrad.nn._torch.autograd import Activity, this_thread
+from lazygrad.nn._torch.autograd import Activity, graph_of, this_thread
 from lazygrad.nn._torch.dispatch import Function
 from lazygrad.nn._torch.layouts import Sizes, is_dense
 from lazygrad.nn._torch.memory import NAME, holding, is_ours, shared, value_of
@@ -59,17 +59,6 @@ def _modes() -> Hashable:
 
 def _strides(tensor: torch.Tensor) -> Sizes | None:
     return tensor.stride() if not tensor.is_contiguous() and is_dense(tuple(tensor.shape), tensor.stride()) else None
-
-
-def _graph(roots: Iterable[Any]) -> set[Any]:
-    """The nodes of PyTorch's autograd graph behind these."""
-    nodes, todo = set(), list(roots)
-    while todo:
-        node = todo.pop()
-        if node is not None and node not in nodes:
-            nodes.add(node)
-            todo += [source for source, _ in node.next_functions]
-    return nodes
 
 
 def _is_theirs(value: Any) -> bool:
@@ -146,6 +135,7 @@ class _Layout:
 
     structure: Structure
     strides: list[Sizes | bool | None]  # for each leaf: False if it is not one of PyTorch's tensors
+    written: list[int]  # places among what the arguments' walk met, and then among the parameters
 
 
 class Jitted:
@@ -193,6 +183,9 @@ class Jitted:
             _set_grads(parameters, after)
         if own_result:
             return own_result[0]
+        if layout.written:  # so that PyTorch refuses a backward pass that needs their old values
+            tensors = [*arguments.walk.met, *parameters]
+            torch.autograd.graph.increment_version([tensors[i] for i in layout.written if tensors[i] is not None])
         pairs = zip(leaves, layout.strides, strict=True)
         tensors = [leaf if strides is False else holding(leaf, strides) for leaf, strides in pairs]
         return together(layout.structure, iter(tensors), list(arguments.walk.met))
@@ -205,6 +198,7 @@ class Jitted:
         given: dict[int | str, Any] = dict(enumerate(args)) | kwargs
         copies = arguments.with_stand_ins(given)
         key, random_state = (_modes(), arguments.holders()), torch.get_rng_state()
+        versions = list(map(_version, [*copies, *parameters]))
         _set_grads(parameters, grads)
         try:
             with _watching() as activity:
@@ -216,8 +210,8 @@ class Jitted:
             is_changed = arguments.are_changed(given, copies)
             if is_changed:
                 write_back(copies, arguments.walk.met)
-        used_up = self._learn_from(activity)
-        if any(isinstance(copy, torch.Tensor) and _has_history(copy, used_up) for copy in copies):
+        self._learn_from(activity)
+        if any(isinstance(copy, torch.Tensor) and _has_history(copy, activity.freed) for copy in copies):
             raise RuntimeError("jit: the function writes a value with a history to an argument: return it instead")
         walk = Walk(copies)
         structure = walk.apart(result)
@@ -228,7 +222,7 @@ class Jitted:
             refusal = "each call changes a container that it was given, as a cache that grows does. Use a static one"
         elif not torch.equal(random_state, torch.get_rng_state()):
             refusal = "it draws random numbers on the CPU. Draw them on the device"
-        elif any(_has_history(tensor, used_up) for tensor in tensors):
+        elif any(_has_history(tensor, activity.freed) for tensor in tensors):
             refusal = "its result has a history. Call it under torch.no_grad(), or put backward() inside it"
         elif not all(map(_can_be_returned, tensors)):
             refusal = "it returns a tensor that is on the CPU, or has a dtype that lazygrad lacks"
@@ -239,28 +233,32 @@ class Jitted:
             return None, [], new_grads
         strides = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
         leaves = [_value(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in walk.leaves]
-        return _Layout(structure, strides), leaves, new_grads
+        written = [i for i, each in enumerate([*copies, *parameters]) if _version(each) != versions[i]]
+        return _Layout(structure, strides, written), leaves, new_grads
 
-    def _learn_from(self, activity: Activity) -> set[Any]:
-        """Note the parameters that the call trained. Gives the nodes that its backward passes have freed."""
-        nodes = _graph(activity.roots)
-        trained = [node.variable for node in nodes if hasattr(node, "variable")]
+    def _learn_from(self, activity: Activity) -> None:
+        """Note the parameters that the call trained."""
+        trained = list(activity.leaves)
         for optimizer in activity.optimizers:
             trained += parameters_of(optimizer)
             self._rates.watch(optimizer)
         known = {id(reference()) for reference in self._parameters}
         new = {id(tensor): tensor for tensor in trained if id(tensor) not in known and is_ours(tensor)}
         self._new_parameters = [weakref.ref(tensor) for tensor in sorted(new.values(), key=torch.Tensor.data_ptr)]
-        return {node for node in _graph(activity.freed_roots) if not hasattr(node, "variable")}
 
 
-def _has_history(tensor: torch.Tensor, used_up: set[Any]) -> bool:
-    return tensor.grad_fn is not None and used_up.isdisjoint(_graph([tensor.grad_fn]))
+def _has_history(tensor: torch.Tensor, freed: set[Any]) -> bool:
+    return tensor.grad_fn is not None and freed.isdisjoint(graph_of([tensor]))
 
 
 def _can_be_returned(tensor: torch.Tensor) -> bool:
     is_trainable = tensor.requires_grad and tensor.is_leaf
     return is_ours(tensor) and tensor.dtype is tensor.untyped_storage().memory.dtype and not is_trainable
+
+
+def _version(value: Any) -> int:
+    """How often a tensor has been written."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
 
 
 def _holding(value: Tensor | None) -> torch.Tensor | None:

@@ -4,6 +4,7 @@ Once that device is registered, a process can no longer train on CUDA. So the be
 """
 
 import multiprocessing
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -73,6 +74,7 @@ _here = {}  # in a side's process: its device, and the script that it has set up
 def _set_up(device, script, options):
     torch.set_float32_matmul_precision("highest")
     _here["device"] = lg.torch_device() if device == "wgpu" else torch.device(device)
+    warnings.filterwarnings("error", "jit has|.*runs on the CPU")  # or a row would time something else
     torch.manual_seed(0)
     _here["run"] = script(_here["device"], **options)
 

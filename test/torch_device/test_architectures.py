@@ -17,7 +17,10 @@ def compare(name, wgpu):
     expected.backward(weights)
     actual.backward(weights.to(wgpu))
     assert any(gradient is not None and gradient.any() for gradient in gradients(model).values())
-    assert_close(gradients(moved), gradients(model), 1e-4)
+    for key, gradient in gradients(model).items():
+        # Some of VITS's reach 400, and there the CPU's own smaller ones are 3e-4 from what float64 gives.
+        scale = 1 if gradient is None else max(gradient.abs().max().item() / 10, 1)
+        torch.testing.assert_close(to("cpu", moved.get_parameter(key).grad), gradient, rtol=1e-4, atol=1e-4 * scale)
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

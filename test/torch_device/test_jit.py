@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -184,6 +185,28 @@ def test_a_transformers_model_that_reads_its_mask(wgpu, recordings):
     assert len(recordings) == 1 and not torch.compiler.is_compiling()
 
 
+@pytest.mark.parametrize("finish", [torch.Tensor.detach, lambda loss: loss * 2], ids=["detached", "scaled"])
+def test_a_fine_tuning_step_of_a_transformers_model(finish, wgpu, recordings):
+    def make_step(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(batch):
+            optimizer.zero_grad()
+            loss = model(**batch, labels=batch["input_ids"]).loss
+            loss.backward()
+            optimizer.step()
+            return finish(loss)
+
+        return step
+
+    model, inputs = make("bert")
+    plain, step = map(make_step, twins(model))
+    step = lg.jit(step)
+    for _ in range(4):
+        assert_close(step(transformers.BatchEncoding(to(wgpu, inputs))), plain(inputs))
+    assert len(recordings) == 2
+
+
 def test_changes_to_a_model_are_noticed(wgpu):
     models = twins(network().eval())
     run, x = lg.jit(models[1]), torch.randn(6, 4)
@@ -295,6 +318,18 @@ def test_writes_reach_arguments_and_state(wgpu, recordings):
 
     assert all(absorb(row) is row for row in rows[:3])
     assert total.tolist() == [6, 9] and rows.sum().item() == 13 and len(recordings) == 1
+
+
+def test_a_replayed_write_to_a_saved_tensor_is_noticed(wgpu):
+    weight, x = torch.ones(2, device=wgpu, requires_grad=True), torch.ones(2, device=wgpu)
+    weight.grad = torch.ones_like(weight)
+    step, double = lg.jit(torch.optim.SGD([weight]).step), lg.jit(lambda x: x.mul_(2))
+    for _ in range(4):
+        for write, loss in ((step, lambda: weight.square().sum()), (lambda: double(x), lambda: weight @ x)):
+            saved = loss()
+            write()
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                saved.backward()
 
 
 def test_nested_arguments_and_results(wgpu, recordings):

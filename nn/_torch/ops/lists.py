@@ -34,6 +34,8 @@ def _for_each(op: Op, function: Function) -> Function:
                 store(name, row[0], result)
             else:
                 results.append(theirs(result))
+        if not results:
+            torch.autograd.graph.increment_version(args[0])  # PyTorch leaves that to the kernel, for a list
         return results or None
 
     return apply
@@ -87,6 +89,7 @@ def update_scale(
 def _fused_adam(decoupled: bool) -> Function:
     def step(*lists: Tensors, grad_scale: Any = None, found_inf: Any = None, **settings: Any) -> None:
         params, gradients, means, squares, peaks, steps = lists
+        torch.autograd.graph.increment_version(params)
         skips = None if found_inf is None else ours(found_inf).view(()) != 0
         for i, param in enumerate(params):
             state = [means[i], squares[i], *(peaks[i : i + 1] if settings["amsgrad"] else ())]

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 import lazygrad as lg
+from lazygrad import Tensor
 from lazygrad.nn._torch import layouts, memory, transfer
-from lazygrad.nn._torch.dispatch import KERNELS, implement, kernel, named, ours, store
+from lazygrad.nn._torch.dispatch import KERNELS, implement, implements, kernel, named, ours, store
 from lazygrad.nn._torch.fallback import on_cpu
 from lazygrad.nn._torch.layouts import Sizes
-from lazygrad.nn._torch.memory import CPU_KEYS, DEVICE, NAME, OUR_DTYPES, Storage, holding, is_ours, our_dtype
+from lazygrad.nn._torch.memory import CPU_KEYS, NAME, OUR_DTYPES, Storage, holding, is_ours, our_dtype
 
 # These only compute strides, so the CPU's kernels serve. PyTorch makes every other view from them.
 for _op in map(named, ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")):
@@ -37,12 +38,16 @@ def _strides(shape: Sizes, memory_format: torch.memory_format | None) -> Sizes:
     return torch.empty(shape, device="meta", memory_format=memory_format).stride()
 
 
+def _need_first(device: torch.device | None) -> None:
+    if device is not None and device.index:
+        raise RuntimeError(f"there is no {device}: {NAME}:0 is lazygrad's default device, whichever that is")
+
+
 @kernel("empty_strided")
 def empty_strided(
     size: Sequence[int], stride: Sequence[int], dtype: Any = None, layout: Any = None, device: Any = None, **hints: Any
 ) -> torch.Tensor:
-    if device is not None and device.index:
-        raise RuntimeError(f"there is no {device}: {NAME}:0 is lazygrad's default device, whichever that is")
+    _need_first(device)
     if len(size) != len(stride) or min((*size, *stride), default=0) < 0:
         raise RuntimeError(f"cannot make a tensor of shape {tuple(size)} with strides {tuple(stride)}")
     return memory.empty(tuple(size), tuple(stride), dtype or torch.get_default_dtype())
@@ -80,7 +85,7 @@ def converted(
         raise NotImplementedError(f"the {NAME} device has only dense tensors")
     dtype, strides = dtype or tensor.dtype, _strides_like(tensor, memory_format)
     held = getattr(tensor.untyped_storage(), "memory", None)
-    stays = held is not None and (device is None or device == DEVICE)
+    stays = held is not None and (device is None or (device.type == NAME and not device.index))
     if held and stays and held.dtype is tensor.dtype and dtype in OUR_DTYPES and not tensor.is_neg():
         return holding(memory.read(held, tensor).to(OUR_DTYPES[dtype], copy=True), strides)
     result = torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device or tensor.device)
@@ -164,6 +169,14 @@ def fill_(tensor: torch.Tensor, value: Any = 0) -> torch.Tensor:
     else:
         transfer.copy(target, torch.full((), value, dtype=tensor.dtype, device="cpu"))
     return tensor
+
+
+@implements("arange.default arange.start arange.start_step")
+def arange(*bounds: float, dtype: lg.dtype | None = None, device: Any = None, **hints: Any) -> Tensor:
+    """PyTorch would resize and fill an empty tensor, and masks and positions need several ranges at each step."""
+    _need_first(device)
+    is_whole = not any(isinstance(bound, float) for bound in bounds)
+    return lg.arange(*bounds, dtype=dtype or (lg.int64 if is_whole else our_dtype(torch.get_default_dtype())))
 
 
 def _range(name: str, make: Any) -> None:
