@@ -138,7 +138,8 @@ class _Jitted:
         )
 
 
-_jitted_of: weakref.WeakKeyDictionary[Callable[..., Any], _Jitted] = weakref.WeakKeyDictionary()
+# Values are weak too, since one may lead back to its key, as after `self.step = jit(self._step)`.
+_jitted_of: weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[_Jitted]] = weakref.WeakKeyDictionary()
 
 
 def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -160,7 +161,7 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
         result: Result = jitted.call(args, kwargs) if adapted is None else adapted(args, kwargs)
         return result
 
-    _jitted_of[call] = jitted
+    _jitted_of[call] = weakref.ref(jitted)
     return call
 
 
@@ -174,7 +175,7 @@ def replay(function: Callable[[], Result], times: int) -> Result:
         raise TypeError(f"replay: times must be an integer, not {type(times).__name__}")
     if times < 1:
         raise ValueError(f"replay: times must be at least 1, not {times}")
-    jitted = _jitted_of.get(function) if isinstance(function, FunctionType) else None
+    jitted = _jitted_of[function]() if isinstance(function, FunctionType) and function in _jitted_of else None
     if jitted is None:
         raise TypeError(f"replay: needs a function that `jit` returned, not {function!r}")
     while True:

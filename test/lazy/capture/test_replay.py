@@ -1,5 +1,8 @@
 """`replay` gives what so many calls give."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from support.dry_run import dry_device
@@ -71,6 +74,22 @@ def test_a_bad_index_stops_the_writes_from_there_on(device):
     with pytest.raises(IndexError):
         lg.replay(fill, 4).item()
     np.testing.assert_array_equal(values.numpy(), 1)
+
+
+def test_an_object_that_keeps_its_own_jitted_method_is_freed():
+    class Counter:
+        def __init__(self):
+            self.count, self.step = lg.zeros(()).realize(), lg.jit(self.add)
+
+        def add(self):
+            return self.count.add_(1)
+
+    counter = Counter()
+    assert lg.replay(counter.step, 3).item() == 3
+    reference = weakref.ref(counter)
+    del counter
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.parametrize(
