@@ -108,7 +108,7 @@ class _Chooser:
         # A second, unrolled form saves the later passes their loads. It must need no shared memory of its own.
         steps, stays_in_subgroup = columns_each // width, lanes * stride <= self.limits.subgroup
         has_passes = len(self.group.reductions) > 1 or any(member.per_column for member in self.group.outputs)
-        held_steps = steps if self.limits.unroll and has_passes and stays_in_subgroup and not is_looped else 0
+        held_steps = steps if has_passes and stays_in_subgroup and not is_looped else 0
         # An iteration that overhangs the row is wasted, so they are kept short.
         return Geometry(threads, lanes, stride, rows_each, width, True, min(unroll, ceil_div(steps, 2)), held_steps)
 
