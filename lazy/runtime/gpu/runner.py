@@ -124,6 +124,8 @@ class PlanRunner(Executable):
         self._slots = tuple(plan.outputs.values())
         self._scratch = sorted(set(range(plan.inputs, plan.inputs + len(plan.sizes))).difference(self._slots))
         self.runs = self._runs_unread = 0
+        self._origin: PlanRunner | None = None  # whose work this one does `_times` over
+        self._times = 1
         self.weight = sum(kernel.length for kernel in {launch.kernel for launch in plan.launches})
         self.outputs = tuple(plan.outputs)
         self.overwrites = plan.overwrites
@@ -152,7 +154,11 @@ class PlanRunner(Executable):
 
     def repeated(self, times: int, carried: Mapping[int, int]) -> Executable | None:
         plan = repeat_plan(self._plan, times, carried)
-        return None if plan is None else PlanRunner(self._backend, plan)
+        if plan is None:
+            return None
+        runner = PlanRunner(self._backend, plan)
+        runner._origin, runner._times = self, times
+        return runner
 
     def _kernel(self, i: int) -> Kernel:
         """That of a launch, with the sizes of this run."""
@@ -221,6 +227,8 @@ class PlanRunner(Executable):
         mirrored = mirrored if self._runs_unread < PATIENCE else []
         self._runs_unread += 1
         self.runs += 1
+        if self._origin is not None:
+            self._origin.runs += self._times
         copies = [(memory[self._slots[i]], round_up(nbytes[i], 4)) for i in mirrored]
         try:
             wait = self._submit(self._dispatches_on(memory), scalars, copies)

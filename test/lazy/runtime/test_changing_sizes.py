@@ -149,6 +149,13 @@ def test_sizes_that_follow_some_that_stayed_are_static_at_once(dry):
             assert not is_general(dry)
 
 
+def test_calls_that_are_replayed_together_count_as_runs(dry):
+    for length in (5, 6):
+        state = values(length)
+        lg.replay(lg.jit(lambda state=state: state.mul_(2).sum()), 2 * families.IN_A_ROW + 1)
+    assert not any("N" in name for name in dry.launched)
+
+
 def test_a_second_model_of_the_same_form_keeps_its_width_fixed(dry):
     for width in (8, 12):
         for length in range(5, 10 + families.IN_A_ROW):
