@@ -27,6 +27,7 @@ from lazygrad.nn._torch.optimizers import Rates, parameters_of
 
 PATIENCE = 10  # calls in a row that run as they are, before a warning
 _STATE = "PyTorch's modes and gradients"  # a keyword that no function has
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEPT = "kept"  # for a gradient that is still the tensor that it was
 
 
@@ -97,6 +98,8 @@ class _Arguments:
             return leaf
         if not is_ours(leaf):
             self.refusal = f"a tensor argument is on {leaf.device}. Move it to the device before the call"
+        elif type(leaf) not in _PLAIN_TENSORS:
+            self.refusal = f"an argument is a {type(leaf).__name__}. Pass a plain tensor"
         elif leaf.requires_grad and (leaf.is_leaf or torch.is_grad_enabled()):
             self.refusal = "an argument requires a gradient. Close over a parameter, and detach() anything else"
         else:
@@ -211,21 +214,13 @@ class Jitted:
             if is_changed:
                 write_back(copies, arguments.walk.met)
         self._learn_from(activity)
-        if any(isinstance(copy, torch.Tensor) and _has_history(copy, activity.freed) for copy in copies):
-            raise RuntimeError("jit: the function writes a value with a history to an argument: return it instead")
+        written = [i for i, each in enumerate([*copies, *parameters]) if _version(each) != versions[i]]
+        for i in written:
+            if i < len(copies):
+                _check_write(arguments.walk.met[i], copies[i], activity)
         walk = Walk(copies)
         structure = walk.apart(result)
-        tensors = [leaf for leaf in walk.leaves if isinstance(leaf, torch.Tensor)]
-
-        refusal = None
-        if is_changed:
-            refusal = "each call changes a container that it was given, as a cache that grows does. Use a static one"
-        elif not torch.equal(random_state, torch.get_rng_state()):
-            refusal = "it draws random numbers on the CPU. Draw them on the device"
-        elif any(_has_history(tensor, activity.freed) for tensor in tensors):
-            refusal = "its result has a history. Call it under torch.no_grad(), or put backward() inside it"
-        elif not all(map(_can_be_returned, tensors)):
-            refusal = "it returns a tensor that is on the CPU, or has a dtype that lazygrad lacks"
+        refusal = _refusal(is_changed, random_state, walk.leaves, activity)
         if refusal is not None:
             self._refusals[key] = refusal
             _internal.guard(refusal, object)
@@ -233,7 +228,6 @@ class Jitted:
             return None, [], new_grads
         strides = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
         leaves = [_value(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in walk.leaves]
-        written = [i for i, each in enumerate([*copies, *parameters]) if _version(each) != versions[i]]
         return _Layout(structure, strides, written), leaves, new_grads
 
     def _learn_from(self, activity: Activity) -> None:
@@ -247,13 +241,36 @@ class Jitted:
         self._new_parameters = [weakref.ref(tensor) for tensor in sorted(new.values(), key=torch.Tensor.data_ptr)]
 
 
+def _check_write(argument: torch.Tensor, stand_in: torch.Tensor, activity: Activity) -> None:
+    if _has_history(stand_in, activity.freed):
+        raise RuntimeError("jit: the function writes a value with a history to an argument: return it instead")
+    if not is_dense(tuple(argument.shape), argument.stride()):
+        # The stand-in has no gaps, so `contiguous` and `reshape` may have aliased it where they would have copied.
+        raise RuntimeError("jit: the function writes to an argument whose elements have gaps: pass the whole tensor")
+
+
+def _refusal(has_changed_containers: bool, random_state: torch.Tensor, results: list[Any], activity: Activity) -> Any:
+    """Why a call that has just run could not be replayed, or None."""
+    tensors = [result for result in results if isinstance(result, torch.Tensor)]
+    if has_changed_containers:
+        return "each call changes a container that it was given, as a cache that grows does. Use a static one"
+    if not torch.equal(random_state, torch.get_rng_state()):
+        return "it draws random numbers on the CPU. Draw them on the device"
+    if any(_has_history(tensor, activity.freed) for tensor in tensors):
+        return "its result has a history. Call it under torch.no_grad(), or put backward() inside it"
+    if not all(map(_can_be_returned, tensors)):
+        return "it returns a parameter, a subclass, or a tensor that is on the CPU or of an unusual dtype"
+    return None
+
+
 def _has_history(tensor: torch.Tensor, freed: set[Any]) -> bool:
     return tensor.grad_fn is not None and freed.isdisjoint(graph_of([tensor]))
 
 
 def _can_be_returned(tensor: torch.Tensor) -> bool:
     is_trainable = tensor.requires_grad and tensor.is_leaf
-    return is_ours(tensor) and tensor.dtype is tensor.untyped_storage().memory.dtype and not is_trainable
+    is_plain = type(tensor) in _PLAIN_TENSORS and not is_trainable
+    return is_plain and is_ours(tensor) and tensor.dtype is tensor.untyped_storage().memory.dtype
 
 
 def _version(value: Any) -> int:

@@ -332,6 +332,22 @@ def test_a_replayed_write_to_a_saved_tensor_is_noticed(wgpu):
                 saved.backward()
 
 
+def test_writes_that_a_stand_in_cannot_pass_on_raise(wgpu):
+    x, weight = torch.zeros(2, 4, device=wgpu), torch.ones(4, device=wgpu, requires_grad=True)
+    with pytest.raises(RuntimeError, match="have gaps"):
+        lg.jit(lambda x: x.contiguous().add_(1))(x[:, :2])
+    with pytest.raises(RuntimeError, match="with a history to an argument"):
+        lg.jit(lambda x: x.add_(weight))(x)
+
+
+def test_a_subclass_keeps_its_class(wgpu):
+    class Tagged(torch.Tensor):
+        pass
+
+    double, tag, x = lg.jit(lambda x: x * 2), lg.jit(lambda x: x.as_subclass(Tagged)), torch.ones(2, device=wgpu)
+    assert all(type(double(tag(x))) is Tagged for _ in range(3))
+
+
 def test_nested_arguments_and_results(wgpu, recordings):
     Pair = collections.namedtuple("Pair", "first second")
     run = lg.jit(lambda batch, n: {"pair": Pair(batch["x"][0] * n, None), "max": batch["x"][1].t().max(0), "n": n})

@@ -278,6 +278,26 @@ def test_seeds_and_generators(own, wgpu):
     assert draws(wgpu, generator)[0].tolist() == following != other[0]
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: F.dropout(x + 1, 0.3),
+        lambda x: F.dropout2d(x.view(1, -1, 1, 1) + 1, 0.3),
+        lambda x: x.uniform_(-1, 3),
+        lambda x: x.normal_(2, 3),
+        lambda x: torch.normal(1.0, x + 2),
+        lambda x: x.log_normal_(0, 0.5),
+        lambda x: x.geometric_(0.4),
+        lambda x: x.random_(-3, 4),
+        lambda x: x.bool().random_().float(),
+        lambda x: x.half().random_().float() / 2048,
+        lambda x: torch.multinomial(x.new_tensor([1, 0, 3]), len(x), True).float(),
+    ],
+)
+def test_draws_have_the_mean_and_the_spread_of_the_cpus(draw):
+    assert_same_on_both(lambda device: torch.std_mean(draw(torch.zeros(100_000, device=device))), 0.02)
+
+
 def test_generators_of_the_cpu_are_as_before():
     generator = torch.Generator().manual_seed(3)
     assert type(generator) is type(torch.default_generator) and isinstance(torch.default_generator, torch.Generator)
