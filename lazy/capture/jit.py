@@ -8,7 +8,8 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from types import FunctionType
+from numbers import Integral
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
 from lazygrad.capture.call import Call, filled
@@ -50,12 +51,14 @@ class _Jitted:
         self.missed_sizes: set[Hashable] = set()
         self.last_arguments: dict[str, Hashable] = {}
 
-    def replay_at_once(self, times: int) -> tuple[Any, list[Tensor]] | None:
-        """So many calls with no arguments as one plan, or None if they must be made one by one."""
-        if watching.watcher is not None:
+    def replay_at_once(self, args: tuple[Any, ...], times: int) -> tuple[Any, list[Tensor]] | None:
+        """So many calls as one plan, or None if they must be made one by one."""
+        tensors: list[Tensor] = []
+        key = signature(args, tensors), False, mode.enabled, mode.autocast
+        if tensors or watching.watcher is not None:
             return None
         with lock:
-            return _replay(self.kept.get((signature((), []), False, mode.enabled, mode.autocast)), [], times)
+            return _replay(self.kept.get(key), [], times)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if watching.watcher is not None:
@@ -166,21 +169,23 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
 
 
 def replay(function: Callable[[], Result], times: int) -> Result:
-    """Call a jitted function with no arguments `times` times, and give the last result.
+    """Call a jitted function or method with no arguments `times` times, and give the last result.
 
     On a GPU the calls go to the device together, and cost the host little more than one. They are made one by one if
     the function draws random numbers, computes gradients or steps an optimizer.
     """
-    if isinstance(times, bool) or not isinstance(times, int):
+    if isinstance(times, bool) or not isinstance(times, Integral):
         raise TypeError(f"replay: times must be an integer, not {type(times).__name__}")
     if times < 1:
         raise ValueError(f"replay: times must be at least 1, not {times}")
-    jitted = _jitted_of[function]() if isinstance(function, FunctionType) and function in _jitted_of else None
+    times = int(times)
+    plain, args = (function.__func__, (function.__self__,)) if isinstance(function, MethodType) else (function, ())
+    jitted = _jitted_of[plain]() if isinstance(plain, FunctionType) and plain in _jitted_of else None
     if jitted is None:
         raise TypeError(f"replay: needs a function that `jit` returned, not {function!r}")
     while True:
         count = min(1 << times.bit_length() - 1, MOST_AT_ONCE)  # a power of two, so that few plans are made
-        replayed = jitted.replay_at_once(count) if count > 1 else None
+        replayed = jitted.replay_at_once(args, count) if count > 1 else None
         result: Result = function() if replayed is None else filled(*replayed)
         times -= 1 if replayed is None else count
         if not times:

@@ -76,6 +76,19 @@ def test_a_bad_index_stops_the_writes_from_there_on(device):
     np.testing.assert_array_equal(values.numpy(), 1)
 
 
+def test_a_decorated_method_is_replayed_for_its_own_object(device):
+    class Counter:
+        def __init__(self, stride):
+            self.count, self.stride = lg.zeros(()).realize(), stride
+
+        @lg.jit
+        def step(self):
+            return self.count.add_(self.stride)
+
+    counters = Counter(1), Counter(10)
+    assert [lg.replay(each.step, times).item() for times in (5, np.int64(4)) for each in counters] == [5, 50, 9, 90]
+
+
 def test_an_object_that_keeps_its_own_jitted_method_is_freed():
     class Counter:
         def __init__(self):
