@@ -22,7 +22,7 @@ def repeat_plan(plan: Plan, times: int, carried: Mapping[int, int]) -> Plan | No
     """`carried` maps positions in the plan's outputs to the inputs that take them in the next run."""
     results = list(plan.outputs.values())
     moves = {results[output]: slot for output, slot in carried.items() if results[output] != slot}
-    if any(source < plan.inputs or target in results for source, target in moves.items()):
+    if any(source < plan.inputs for source in moves):
         return None  # one value takes the buffer of another
     extra = {source: plan.sizes[source - plan.inputs] for source in moves}
     if sum(extra.values()) > MOST_EXTRA_BYTES:
@@ -37,4 +37,5 @@ def repeat_plan(plan: Plan, times: int, carried: Mapping[int, int]) -> Plan | No
                 names[source] = plan.inputs + len(sizes)
                 sizes.append(nbytes)
         launches += [replace(each, slots=tuple(names.get(slot, slot) for slot in each.slots)) for each in plan.launches]
-    return replace(plan, launches=tuple(launches), sizes=tuple(sizes))
+    outputs = {step: names.get(slot, slot) for step, slot in plan.outputs.items()}  # one may lie over a renamed input
+    return replace(plan, launches=tuple(launches), sizes=tuple(sizes), outputs=outputs)

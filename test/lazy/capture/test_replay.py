@@ -39,7 +39,7 @@ def test_it_is_so_many_calls(device, name):
     assert first.tolist() == [0, 1, 2, 3, 4, 5]
 
 
-@pytest.mark.parametrize("name", ["in place", "shifted", "at a position"])
+@pytest.mark.parametrize("name", ["in place", "shifted", "the state itself", "at a position"])
 def test_the_calls_are_one_submit(name):
     lg.set_default_device(dry_device())
     jitted = lg.jit(stepper(name)[0])
