@@ -7,6 +7,7 @@ inputs alive. So it is also computed at these points, none of which changes a re
     `backward`                the gradients that it is about to add to, and a large forward pass
     any op or read            results that have long kept far more memory alive than they would take; see `_Unread`
     any op                    a chain, once it is very deep
+    on `torch_device()`       the input of a large product in inference, and all that is alive at `synchronize`
 
 While `jit` records, nothing is computed.
 """
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from lazygrad.tensor.core import Tensor
 
 LARGE_FORWARD = 1 << 28  # elements in all of a forward pass's results
+EARLY_DEPTH = 32  # a shorter chain is not worth a plan of its own
 MAX_DEPTH = 20_000  # several times a large training step
 
 # A survey comes after this many ops, or when the device's memory in use has grown by this much.
@@ -129,7 +131,7 @@ def foreign_backward(outputs: Sequence[Tensor], earlier_grads: Sequence[Tensor])
 
 def start_early(tensor: Tensor) -> None:
     """Compute a value that is sure to be stored, unless it is part of a recording or of a backward pass."""
-    if watching.watcher is None and not mode.in_backward:
+    if tensor._cell.node.depth >= EARLY_DEPTH and watching.watcher is None and not mode.in_backward:
         realize_cells([tensor._cell])
 
 

@@ -113,6 +113,8 @@ def test_a_large_product_starts_the_work_before_it(wgpu):
     lg.set_default_device(dry_device())
     x, weight = torch.ones(4096, 2048, device=wgpu).exp(), torch.ones(2048, 2048, device=wgpu)
     with torch.no_grad():
+        for _ in range(40):
+            x = x.sin()
         torch.nn.functional.linear(x, weight[:8])
         assert lg.explain(x).kernels
         torch.nn.functional.linear(x, weight)
