@@ -172,7 +172,7 @@ def replay(function: Callable[[], Result], times: int) -> Result:
     """Call a jitted function or method with no arguments `times` times, and give the last result.
 
     On a GPU the calls go to the device together, and cost the host little more than one. They are made one by one if
-    the function draws random numbers, computes gradients or steps an optimizer.
+    the function draws random numbers, computes gradients or steps an optimizer, or after `torch_device` was called.
     """
     if isinstance(times, bool) or not isinstance(times, Integral):
         raise TypeError(f"replay: times must be an integer, not {type(times).__name__}")
