@@ -163,5 +163,6 @@ LAYER = ["matvec", "attention", "matvec", "matvec", "matvec"]
 def test_a_layer_is_five_kernels(batch):
     settings = [{}, {"model_type": "qwen2"}, {"model_type": "mistral", "sliding_window": 64}][batch // 3]
     kernels = decoding_kernels(batch, (lg.float16, lg.float32, lg.bfloat16)[batch % 3], **settings)
-    assert kernels[-12:-1] == [*LAYER, *LAYER, "matvec"]
+    choice = len(kernels) - 1 - kernels[::-1].index("argmax")
+    assert kernels[choice - 11 : choice] == [*LAYER, *LAYER, "matvec"]
     assert len(kernels) <= 16  # the rest is the position, the angles and the choice
