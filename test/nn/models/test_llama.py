@@ -165,4 +165,4 @@ def test_a_layer_is_five_kernels(batch):
     kernels = decoding_kernels(batch, (lg.float16, lg.float32, lg.bfloat16)[batch % 3], **settings)
     choice = len(kernels) - 1 - kernels[::-1].index("argmax")
     assert kernels[choice - 11 : choice] == [*LAYER, *LAYER, "matvec"]
-    assert len(kernels) <= 16  # the rest is the position, the angles and the choice
+    assert len(kernels) <= 18  # the rest is the position, the angles, the choice and its record
