@@ -223,7 +223,16 @@ def test_profile_times_every_launch_of_a_loop_that_has_spares(ledger):
 
 def test_threads_share_the_spares(ledger):
     loops, finished = [Loop() for _ in range(2)], []
-    threads = [threading.Thread(target=lambda loop=loop: finished.append(loop.run(40))) for loop in loops]
+
+    def work(loop):
+        """Racing threads meet the same buffers again only by chance, so it may take a few rounds."""
+        for _ in range(25):
+            loop.run(40)
+            if ledger.spares_used:
+                break
+        finished.append(loop)
+
+    threads = [threading.Thread(target=work, args=(loop,)) for loop in loops]
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
