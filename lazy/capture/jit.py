@@ -47,7 +47,7 @@ class _Jitted:
         # Modules that the function has called, and that a search from it does not find.
         self.hidden: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         # Since the last replay.
-        self.misses, self.has_missed = 0, False
+        self.misses = 0
         self.missed_sizes: set[Hashable] = set()
         self.last_arguments: dict[str, Hashable] = {}
 
@@ -70,11 +70,10 @@ class _Jitted:
             variants = self.kept.signatures.get(key) or self.kept.get(key)  # the first is a shortcut for fixed shapes
             replayed = _replay(variants, tensors)
             if replayed is not None:
-                if self.has_missed:
-                    self.misses, self.has_missed = 0, False
+                if self.misses or self.missed_sizes:
+                    self.misses = 0
                     self.missed_sizes.clear()
                 return filled(*replayed)
-            self.has_missed = True
             cause = self.cause_of_miss(variants, args, kwargs)
             self.kept.drop_stale()  # before the function runs, which may need their memory
             with no_collection():
