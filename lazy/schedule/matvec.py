@@ -173,7 +173,11 @@ class _Chooser:
 
 def _early_words(groups: int, limits: Limits) -> int:
     """A workgroup that has a unit to itself has registers to spare, and nothing else to hide its waits."""
-    return 96 if groups <= limits.units else 40 if groups <= 4 * limits.units else 8
+    if groups <= limits.units:
+        return 96
+    if groups <= 4 * limits.units:
+        return 40
+    return 8
 
 
 def choose_teams(

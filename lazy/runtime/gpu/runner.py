@@ -50,11 +50,7 @@ class Batch(NamedTuple):
 class _Parameters:
     """The plan's scalars, laid out so that each launch finds its own in one block."""
 
-    def __init__(
-        self,
-        backend: KernelBackend,
-        plan: Plan,
-    ) -> None:
+    def __init__(self, backend: KernelBackend, plan: Plan) -> None:
         # `pack` lists a word for each scalar, then two more for each that has 64 bits, then the run-time sizes.
         self._wide = [i for i, dtype in enumerate(plan.scalars) if dtype.itemsize == 8]
         self._wide_format = "<" + "".join("d" if plan.scalars[i].is_floating_point else "q" for i in self._wide)
