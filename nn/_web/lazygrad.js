@@ -122,6 +122,7 @@ async function* fetchWeights(manifest, base, onProgress, signal) {
       const { id, entries } = await readHeader(take, address);
       if (id !== manifest.weights.id || entries.length !== wanted.size || !entries.every(fits)) continue;
       for (const { name } of entries) yield [name, await take(wanted.get(name).bytes, report)];
+      await reader.read(); // to see the end, since the browser may not cache a download that is cancelled before it
       return;
     } finally {
       reader.cancel().catch(() => {});
