@@ -25,7 +25,7 @@ from lazygrad.nn.models.generation.language_model import CacheShape, LanguageMod
 from lazygrad.nn.models.generation.sampling import Method, Sampler, assign
 
 PIECE = 1024  # the most tokens of a prompt that are read at once, which bounds the memory for it
-RUN = 4  # steps that go to the device together, if they are quick
+RUN = 4  # steps that go to the device together, if they are quick. It is a power of two
 QUICK_SECONDS = 0.002  # for a step. A slower one hides the host's work, and would make a stream jerky in runs
 _PADDING = -1  # in the host's record of a row
 
@@ -53,7 +53,8 @@ class _Steps:
     def __init__(self, model: LanguageModel, spec: Spec) -> None:
         self.cache = Cache(model, spec.cache, spec.batch, spec.capacity, spec.ragged)
         self.position = lg.zeros((), dtype=lg.int32, device=spec.cache.device)  # the slot of the newest token
-        self.latest = lg.zeros(spec.batch, RUN, dtype=lg.int32, device=spec.cache.device)  # tokens, the newest last
+        # The token that follows slot i is in column i % RUN. Unlike a shift, that needs no second buffer.
+        self.latest = lg.zeros(spec.batch, RUN, dtype=lg.int32, device=spec.cache.device)
         self.sampler = Sampler(spec.method, spec.batch, spec.capacity, spec.cache.device)
 
     @lg.no_grad()
@@ -75,12 +76,14 @@ class _Steps:
     def advance(self) -> Tensor:
         """Put the latest token in the next slot, and choose another. It is queued before the host can see NO_TOKEN."""
         self.position.add_(1)
-        return self._choose(self.cache.extend(self.latest[:, -1:].clamp(min=0), self.position))
+        token = self.latest.narrow(1, (self.position - 1) & (RUN - 1), 1)
+        return self._choose(self.cache.extend(token.clamp(min=0), self.position))
 
     def _choose(self, last: Tensor) -> Tensor:
         """It gives a copy of `latest`, for the host to read while the next steps change that."""
         token = self.sampler.choose(self.cache.model._head(last[:, 0]), self.position)
-        return self.latest.copy_(lg.cat([self.latest[:, 1:], token.int()], 1)).long()
+        is_newest = lg.arange(RUN, dtype=lg.int32, device=token.device) == self.position & (RUN - 1)
+        return self.latest.copy_(lg.where(is_newest, token.int(), self.latest)).long()
 
 
 class Decoder:
@@ -130,7 +133,7 @@ class Decoder:
             if slots.start > longest:  # or the wait was for the prompt
                 self._is_quick = time.perf_counter() - start < QUICK_SECONDS * len(slots)
             for slot in slots:
-                tokens = [row[slot - slots.stop] for row in latest]
+                tokens = [row[(slot - 1) % RUN] for row in latest]
                 self._tokens[:, slot] = tokens
                 self._filled = slot
                 yield tokens
@@ -145,7 +148,7 @@ class Decoder:
         # The last token is always read, since its logits are not kept.
         start = self._filled = _common_slots(tokens, self._tokens, min(self._filled, longest - 1))
         self._tokens = tokens
-        assign(steps.position, longest - 1)
+        steps.position.add_(longest - 1 - steps.position)  # in its own buffer, to which every layer is bound
         if self.spec.ragged:
             assign(steps.cache.padding, [[longest - len(prompt)] for prompt in prompts])
         while longest - start > PIECE:

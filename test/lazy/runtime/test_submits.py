@@ -1,10 +1,13 @@
 """What the host does for each turn of a loop: its submits, and the launches that it must bind again."""
 
+import math
+
 import pytest
 from support.dry_run import dry_device
 
 import lazygrad as lg
 from lazygrad.nn.models import GPT2, GPT2Config
+from lazygrad.nn.models.generation import decoder
 
 with_and_without_jit = pytest.mark.parametrize("wrap", [lambda f: f, lg.jit], ids=["plain", "jit"])
 
@@ -19,7 +22,13 @@ def bound(monkeypatch):
     return launches
 
 
-def test_a_token_is_at_most_one_submit_and_binds_nothing(bound):
+@pytest.fixture
+def quick_steps(monkeypatch):
+    """However busy this machine is."""
+    monkeypatch.setattr(decoder, "QUICK_SECONDS", math.inf)
+
+
+def test_a_token_is_at_most_one_submit_and_binds_nothing(bound, quick_steps):
     tokens = GPT2(GPT2Config(vocab_size=100, n_embd=64, n_layer=2, n_head=2)).stream([1] * 16, 128, temperature=0)
     for _ in range(6):
         next(tokens)
@@ -28,6 +37,16 @@ def test_a_token_is_at_most_one_submit_and_binds_nothing(bound):
     for _ in range(100):
         next(tokens)
     assert lg.stats().submits - before <= 100 and not bound
+
+
+def test_the_next_text_binds_no_layer_again(bound, quick_steps):
+    model = GPT2(GPT2Config(vocab_size=100, n_embd=256, n_layer=2, n_head=2))
+    for _ in range(2):
+        model.generate([1] * 16, 30, temperature=0)
+    bound.clear()
+    for length in (9, 14, 11):
+        model.generate([2] * length, 30, temperature=0)
+    assert not [compiled.kernel.name for compiled, *_ in bound if compiled.kernel.name.startswith("attention")]
 
 
 @with_and_without_jit
