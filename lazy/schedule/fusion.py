@@ -211,7 +211,10 @@ class _Fuser:
     def _siblings(self, needs: list[Node], alone: Group, now: int) -> list[Group]:
         """Recent groups that load one of the same large inputs, or any of the same for the parts of an attention."""
         if alone.skeleton != "attention":
-            needs = [need for need in needs if usual(need.size) >= usual(alone.rows * alone.columns)]
+            first = alone.members[0].node
+            is_sweep = alone.skeleton == "reduce"  # whose parts may overhang its operand
+            elements = first.srcs[0].size if is_sweep else alone.rows * alone.columns
+            needs = [need for need in needs if usual(need.size) >= usual(elements)]
         readers = [self.last_reader[need] for need in needs if need in self.last_reader]
         return [group for group in readers if now - self.time[group] <= NEARBY]
 

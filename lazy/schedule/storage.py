@@ -38,6 +38,7 @@ MODEST = 24  # work that is better done twice than given a kernel, or much memor
 FAR_LARGER = 4  # times the size of anything that it loads
 PACKED = 0.75  # of its own bytes, in all that it loads
 SMALL = 8192  # elements
+FEW_LOADS = 3  # of a single number that is computed again wherever it is read
 MAX_INLINED = 64  # nodes between two stored ones
 MAX_REORDERS = 6  # reshapes of a permute among them, each of which adds divisions
 MAX_PADS = 4  # slice updates that may be inlined on top of each other, as selects
@@ -276,6 +277,8 @@ class _Marker:
             return None  # such a product takes as long as its loads
         if node in self.held and self._is_worth_keeping(node, body, cost):
             return "a live tensor needs it"
+        if node.size == 1 and len(body.loads) > FEW_LOADS:
+            return "each of its readers would need all its buffers"
         if widens(node) or _is_not_worth_a_kernel(node, body, cost):
             return None
         if demand >= STREAMED and not _suits_an_inner_loop(node, cost):
