@@ -7,6 +7,15 @@ from lazygrad.codegen.target import MatrixUnit
 
 STATEMENTS = frozenset((Do.MATRIX_ZERO, Do.MATRIX_LOAD, Do.MATRIX_MULTIPLY, Do.MATRIX_STORE))
 BUILTIN = f"@builtin(subgroup_id) {SUBGROUP_NUMBER.name}: u32"
+# For `Do.VOTE`. A barrier may stand under its answer, since that is known to be the same for all threads.
+VOTING = """var<workgroup> last_vote: atomic<u32>;
+
+fn vote(yes: bool, number: u32) -> bool {
+  if (yes) {
+    atomicStore(&last_vote, number);
+  }
+  return workgroupUniformLoad(&last_vote) == number;
+}"""
 
 
 def directives(unit: MatrixUnit) -> str:

@@ -49,6 +49,7 @@ _FORMS: Forms = {
     Do.QUICK_EXP: "exp({0})",
     Do.PACK: "float16_pair({0}, {1})",
     Do.BARRIER: "workgroupBarrier()",
+    Do.VOTE: "vote({0}, {1})",
 }
 _PAIR_COMPARISONS = {
     Op.LT: "lt_i64({0}, {1})",
@@ -140,8 +141,9 @@ class _Printer(Printer):
         high, low = divmod(wide_bits(value), 1 << 32)
         return f"vec2<u32>({low:#x}u, {high:#x}u)"
 
-    def loop(self, counter: str, start: str, stop: str) -> list[str]:
-        return [f"for (var {counter} = {start}; {counter} < {stop}; {counter}++) {{"]
+    def loop(self, counter: str, start: str, stop: str, stride: str = "") -> list[str]:
+        advance = f"{counter} += {stride}" if stride else f"{counter}++"
+        return [f"for (var {counter} = {start}; {counter} < {stop}; {advance}) {{"]
 
     def define(self, statement: Statement, result: Value, args: list[str]) -> list[str]:
         if statement.op is Do.DECLARE:
@@ -282,5 +284,7 @@ def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, subg
     if any("zero_bits" in function for function in functions):
         head.append("var<private> zero_bits: u32;")
         start.append("  zero_bits = place.z;")  # the grid has two axes
+    if Do.VOTE in used:
+        functions.append(matrices.VOTING)
     directives = _directives(used, arrays, limits.matrix_unit, subgroup_directives)
     return "\n\n".join([directives + "\n".join(head), *functions, "\n".join([*start, *body, "}"])]) + "\n"

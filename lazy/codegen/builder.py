@@ -241,6 +241,12 @@ class Builder:
             return self.clamp(expr // 4, count // 4) * 4 + expr % 4
         return self.variable(self.op(Op.MIN, self.index(expr), literal(count - 1), name="i"), count)
 
+    def known_below(self, expr: Expr, count: int) -> Expr:
+        """`expr`, where the code around makes sure that it is below `count`. It keeps vectors whole."""
+        if count % 4 == 0 and _has_known_lane(expr):
+            return self.known_below(expr // 4, count // 4) * 4 + expr % 4
+        return self.variable(self.index(expr), count)
+
     # Memory
 
     def share(self, name: str, type: Type, size: int) -> Array:
@@ -317,13 +323,20 @@ class Builder:
                 yield
 
     @contextmanager
-    def loop(self, count: int, stop: Value | None = None, start: Value | None = None) -> Iterator[Expr]:
-        """Count up to `count`, or over the part of that range that `start` and `stop` give."""
-        counter = self._named("step", "u32")
+    def loop(
+        self, count: int, stop: Value | None = None, start: Value | None = None, rolled: bool = False
+    ) -> Iterator[Expr]:
+        """Count up to `count`, or over the part of that range that `start` and `stop` give.
+
+        A shader compiler cannot unroll a loop that is `rolled`, since it is not told that the stride is 1.
+        """
+        counter, bounds = self._named("step", "u32"), [start or literal(0), stop or literal(count)]
+        if rolled and self.limits.is_shader:
+            bounds.append(self.op(Op.ADD, self.op(Do.ZERO, type="u32"), literal(1), name="stride"))
         outer_repeats = self._repeats
         self._repeats *= count
         self.loop_steps += self._repeats
-        with self._block(Do.LOOP, counter, (start or literal(0), stop or literal(count))):
+        with self._block(Do.LOOP, counter, tuple(bounds)):
             yield self.variable(counter, count)
         self._repeats = outer_repeats
 

@@ -8,9 +8,9 @@ from typing import cast
 from lazygrad.codegen import spec as specs
 from lazygrad.codegen.builder import Builder, prune
 from lazygrad.codegen.ir import FAULT, Array, Do, Kernel, Statement, Value
-from lazygrad.codegen.skeletons.attention.blocks import Block
 from lazygrad.codegen.skeletons.attention.one_token import write_one_token
 from lazygrad.codegen.skeletons.attention.passes import write_attention
+from lazygrad.codegen.skeletons.attention.slabs import SlabBlock
 from lazygrad.codegen.skeletons.map import write_map
 from lazygrad.codegen.skeletons.matmul import write_matmul
 from lazygrad.codegen.skeletons.matvec import write_matvec
@@ -44,7 +44,7 @@ def _write_skeleton(writer: Writer, skeleton: specs.SkeletonSpec) -> None:
         case specs.MatmulSpec():
             write_tensor_core_matmul(writer, skeleton)
         case specs.AttentionSpec(tensor_core_dtype=None):
-            write_attention(Block(writer, skeleton))
+            write_attention(SlabBlock(writer, skeleton))
         case specs.AttentionSpec() if is_opaque:
             write_attention(OpaqueBlock(writer, skeleton))
         case specs.AttentionSpec():

@@ -95,7 +95,7 @@ class Do(QuickEnum):
     IS_NAN = auto()
     FMA = auto()  # (a, b, c); `a` may be one number where the others are vectors
     QUICK_MAX = auto()  # may drop a NaN
-    QUICK_EXP = auto()  # of a number that is not above 0
+    QUICK_EXP = auto()  # of a number that is not far above 0
     NARROW = auto()  # round or wrap to the dtype in `detail`
     HIGH_WORD = auto()  # of an i64, as a u32
     STAND_IN = auto()  # an f64 rounded to f32, but the largest and the smallest normal f64 give those of f32
@@ -111,7 +111,7 @@ class Do(QuickEnum):
     DECLARE = auto()  # a mutable register
     ASSIGN = auto()  # (register, value)
     IF = auto()
-    LOOP = auto()  # (start, stop); the result is the counter
+    LOOP = auto()  # (start, stop), and in a shader perhaps a stride; the result is the counter
     BREAK = auto()
     BARRIER = auto()
     RETURN = auto()
@@ -124,6 +124,7 @@ class Do(QuickEnum):
     MATRIX_LOAD = auto()  # (position), with a FragmentLayout as `detail`
     MATRIX_MULTIPLY = auto()  # (left, right, sums): sums + left @ right
     MATRIX_STORE = auto()  # (position, sums), with a FragmentLayout as `detail`
+    VOTE = auto()  # (condition, number of this vote): a barrier. True for all if it holds for any, and at times if not
 
     # With `Limits.matrix_bytes`. fragments.py says who holds what.
     START_COPY = auto()  # (to, from, count) between the arrays in `detail`: `count` 16-bit elements, then zeros

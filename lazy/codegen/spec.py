@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lazygrad.codegen.columns import Columns, Span
 from lazygrad.codegen.contraction import Axes
 from lazygrad.codegen.index import ceil_div, power_of_two, round_up
-from lazygrad.codegen.target import CHUNK, SUBGROUP, WORD, MatrixUnit
+from lazygrad.codegen.target import CHUNK, SUBGROUP, UNIT_SHARED_BYTES, WORD, MatrixUnit
 from lazygrad.graph.node import Node
 from lazygrad.graph.operands import written_value
 from lazygrad.ops.dtypes import DType
@@ -52,7 +52,7 @@ class Geometry(NamedTuple):
     width: int  # neighbouring columns that it takes at once
     is_looped: bool  # if not, a row is unrolled, and its elements stay in registers from one pass to the next
     unroll: int  # steps along a row in one iteration of the loop
-    held_steps: int = 0  # a row whose length varies is looped over only when it has more steps than this
+    held_steps: tuple[int, ...] = ()  # for a row whose length varies: the most steps of each form with no loop
 
 
 class ReduceSpec(NamedTuple):
@@ -168,6 +168,11 @@ class Tile(NamedTuple):
         results = WORD * self.m * (self.n + CHUNK)  # they pass through the same memory at the end
         return max(operands, results)
 
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a workgroup leaves its unit no shared memory for a second."""
+        return 2 * self.shared_bytes > UNIT_SHARED_BYTES
+
 
 class MatmulOperand(NamedTuple):
     node: Node
@@ -193,6 +198,7 @@ class Blocking(NamedTuple):
     rows: int  # owned rows for each thread
     streamed: int  # streamed rows for each thread
     lanes: int  # threads that share an owned row
+    depth: int = 0  # terms in a slab, without tensor cores
 
     @property
     def block(self) -> int:

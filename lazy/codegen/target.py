@@ -11,6 +11,8 @@ from lazygrad.ops.dtypes import DType, float16
 WORD = 4  # bytes in the usual register
 WIDEST_LOAD = 16  # bytes
 
+UNIT_SHARED_BYTES = 48 << 10  # for all the workgroups on a unit together, under NVIDIA's Vulkan driver
+
 CHUNK = 8  # 16-bit elements in 16 bytes, which is the unit of every copy to shared memory for a tensor core
 
 # On devices whose tensor cores have NVIDIA's layout.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from lazygrad.codegen.index import ceil_div, power_of_two, round_up
-from lazygrad.codegen.skeletons.attention.blocks import LANES, padded_width
 from lazygrad.codegen.skeletons.attention.one_token import line_words, vectors_each
+from lazygrad.codegen.skeletons.attention.slabs import shared_vectors
 from lazygrad.codegen.skeletons.tensor_cores.attention import STREAMED_COPIES
 from lazygrad.codegen.skeletons.tensor_cores.fragments import MMA, ROW_LANES, padded_chunks
 from lazygrad.codegen.skeletons.tensor_cores.opaque.attention import narrowest, shared_chunks
@@ -18,26 +18,19 @@ from lazygrad.ops.primitives import AttentionOperands
 from lazygrad.schedule.contraction import narrow_dtype
 
 FEW_QUERIES = 4  # these take the form for one token
+LANES = 8  # that share a row, at least
 
-# Fastest first. The first that fits shared memory is taken.
-BLOCKINGS = [
-    Blocking(threads=128, rows=4, streamed=8, lanes=LANES),
-    Blocking(threads=128, rows=4, streamed=4, lanes=LANES),
-    Blocking(threads=128, rows=4, streamed=2, lanes=LANES),
-    Blocking(threads=64, rows=4, streamed=2, lanes=LANES),
-    Blocking(threads=64, rows=2, streamed=2, lanes=LANES),
-    Blocking(threads=64, rows=2, streamed=1, lanes=LANES),
-    Blocking(threads=64, rows=1, streamed=1, lanes=LANES),
-]
-FEW_SCORES = 4  # for each thread, where long code is slow to compile
-SCRATCH_BYTES = 1024  # enough for the smallest blocking to do without shuffles
+# Without tensor cores.
+THREADS, DEPTH = 128, 16
+SCORES_EACH, SUMS_EACH, MOST_COLUMNS = 32, 64, 12  # in a thread's registers: for all its rows, and sums for one
+SMALL_BLOCKING = Blocking(threads=64, rows=4, streamed=2, lanes=LANES, depth=32)  # where long code is slow to compile
 
 # On tensor cores.
 TENSOR_CORE_THREADS = 128
 NARROW_HEAD, WIDEST_HEAD = 64, 128
 SMALL_BLOCK = 64  # owned rows, at two for each thread
 OPAQUE_SUBGROUPS = 4  # in a workgroup, each with one fragment's rows
-OPAQUE_STEP = 32  # streamed rows. With more, the registers leave room for too few workgroups
+KEYS_STEP = 32  # streamed rows, for the gradients of keys and values
 
 # For one token.
 FEWEST_THREADS, MOST_THREADS = 32, 512
@@ -46,11 +39,8 @@ IN_FLIGHT = 8  # vectors of k, and of v, that a thread loads before it waits for
 
 
 def widest_head(limits: Limits) -> int:
-    """The widest head for which the smallest blocking fits. A gradient holds two owned operands and two streamed."""
-    smallest = BLOCKINGS[-1]
-    rows = 2 * (smallest.block + smallest.step)
-    width = (limits.shared_bytes - SCRATCH_BYTES) // (WORD * rows)
-    return width - width % padded_width(1)
+    """Eight rows of it take a quarter of shared memory at most, and 32 lanes have the registers for its sums."""
+    return min(limits.shared_bytes // (4 * 8 * WORD), 4 * LANES * MOST_COLUMNS)
 
 
 def _widths(operands: AttentionOperands[Node]) -> tuple[int, int]:
@@ -58,33 +48,42 @@ def _widths(operands: AttentionOperands[Node]) -> tuple[int, int]:
     return int(operands.q.shape[-1]), int(operands.v.shape[-1])
 
 
+def _fastest_blocking(node: Node, width: int) -> Blocking:
+    operands = attention_operands(node)
+    lanes = max(LANES, power_of_two(ceil_div(width, MOST_COLUMNS)))
+    columns = round_up(width, 4 * lanes) // lanes
+    # More lanes leave a workgroup fewer teams, so each takes more rows if it has the registers.
+    rows = 8 if lanes > LANES and 8 * columns <= SUMS_EACH else 4
+    _, _, streamed, _ = (operands.q if node.arg.part in ("dk", "dv") else operands.k).shape
+    each = min(SCORES_EACH // rows, power_of_two(ceil_div(usual(streamed), lanes)))
+    return Blocking(THREADS, rows, each, lanes, DEPTH)
+
+
 def _plain(node: Node, limits: Limits) -> AttentionSpec:
-    q_width, v_width = map(padded_width, _widths(attention_operands(node)))
-    owned_width = q_width + v_width if node.arg.is_gradient else q_width
+    width = max(_widths(attention_operands(node)))
 
     def fits(blocking: Blocking) -> bool:
-        if not limits.unroll and blocking.rows * blocking.streamed > FEW_SCORES:
-            return False
-        words = blocking.block * owned_width + blocking.step * (q_width + v_width)
-        if limits.subgroup < LANES:  # each owned row's weights, its maximum and its total cross lanes there too
-            words += blocking.threads * blocking.rows * (blocking.streamed + 2)
-        return WORD * words <= limits.shared_bytes
+        words = 4 * shared_vectors(blocking, width)
+        if limits.subgroup < blocking.lanes:  # each owned row's maximum and total cross lanes there too, in two rounds
+            words += 2 * blocking.rows * (blocking.threads + blocking.threads // LANES)
+        return WORD * words <= limits.shared_bytes and blocking.threads <= limits.threads
 
-    return AttentionSpec(node, next(filter(fits, BLOCKINGS)))
+    best = _fastest_blocking(node, width) if limits.unroll else SMALL_BLOCKING
+    narrower = best._replace(threads=SMALL_BLOCKING.threads)
+    return AttentionSpec(node, next(filter(fits, [best, narrower, narrower._replace(depth=DEPTH // 2)])))
 
 
 def _on_opaque_fragments(node: Node, unit: MatrixUnit, limits: Limits) -> AttentionSpec | None:
     widths, lanes, threads = _widths(attention_operands(node)), unit.threads // unit.m, OPAQUE_SUBGROUPS * unit.threads
     if not 1 <= lanes <= limits.subgroup or threads > limits.threads:
         return None
-    shortest = narrowest(unit, lanes)
-    step = max(OPAQUE_STEP, shortest) if limits.unroll else shortest
-    while step >= shortest:
-        blocking = Blocking(threads, 1, step // lanes, lanes)
-        if 4 * WORD * shared_chunks(blocking, widths, unit) <= limits.shared_bytes:
-            return AttentionSpec(node, blocking, float16)
-        step //= 2
-    return None
+    # The shortest step leaves room for the most workgroups. But keys have two sums, whose registers leave none anyway.
+    step = narrowest(unit, lanes)
+    if node.arg.part in ("dk", "dv") and max(widths) <= NARROW_HEAD and limits.unroll:
+        step = max(step, KEYS_STEP)
+    blocking = Blocking(threads, 1, step // lanes, lanes)
+    chunks = shared_chunks(blocking, widths, unit) + 1  # one is for the vote
+    return AttentionSpec(node, blocking, float16) if 4 * WORD * chunks <= limits.shared_bytes else None
 
 
 def _on_tensor_cores(node: Node, limits: Limits) -> AttentionSpec | None:

@@ -105,12 +105,18 @@ class _Chooser:
         unroll = max(1, allowed.in_an_iteration // (width * rows_each))
         if not varies(self.group.columns):
             return Geometry(threads, lanes, stride, rows_each, width, is_looped, unroll)
-        # A second, unrolled form saves the later passes their loads. It must need no shared memory of its own.
+        # Unrolled forms save the later passes their loads. They must need no shared memory of their own.
         steps, stays_in_subgroup = columns_each // width, lanes * stride <= self.limits.subgroup
         has_passes = len(self.group.reductions) > 1 or any(member.per_column for member in self.group.outputs)
-        held_steps = steps if has_passes and stays_in_subgroup and not is_looped else 0
+        held_steps = self.held_steps(steps) if has_passes and stays_in_subgroup and not is_looped else ()
         # An iteration that overhangs the row is wasted, so they are kept short.
         return Geometry(threads, lanes, stride, rows_each, width, True, min(unroll, ceil_div(steps, 2)), held_steps)
+
+    def held_steps(self, most: int) -> tuple[int, ...]:
+        """A step beyond the row's end costs as much as any other, so the longer rows have forms that fit closely."""
+        if not self.limits.unroll:
+            return (most,)
+        return tuple(sorted({ceil_div(most * eighths, 8) for eighths in range(4, 9)}))
 
 
 def choose_geometry(group: Group, limits: Limits) -> Geometry:

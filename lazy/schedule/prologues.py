@@ -27,6 +27,7 @@ from lazygrad.schedule.storage import Storage, body_of
 from lazygrad.schedule.work import Work, needed_work
 
 MOST_ROWS, MOST_ELEMENTS = 8, 1 << 15
+MOST_RESULTS = 1 << 18  # so many workgroups would repeat the work that a launch is quicker
 MOST_STORED = 6  # nodes that would have been stored
 MOST_NODES = 64
 
@@ -81,8 +82,8 @@ def _reads_own_row(operand: Node, product: Contraction, statistics: list[Node], 
 
 def _with_prologue(work: Work, works: dict[Node, Work], storage: Storage, limits: Limits) -> Work | None:
     (operand, matrix), product = work.node.srcs, work.node.arg
-    _, rows, _, terms = product.sizes
-    if rows > MOST_ROWS or rows * terms > MOST_ELEMENTS:
+    _, rows, columns, terms = product.sizes
+    if rows > MOST_ROWS or rows * terms > MOST_ELEMENTS or rows * columns > MOST_RESULTS:
         return None
     absorbed = _candidates(operand, product, works, storage)
     if not absorbed or len(absorbed) > MOST_STORED:

@@ -25,17 +25,29 @@ SHORT_SUM = 1024
 LONGEST_SUM = 16_384  # a longer running total in float32 loses accuracy
 SHORTEST_PART = 64
 SPLITS = (2, 3, 4, 5, 7, 11, 16, 24, 32, 64, 128)  # those that are tried, as multiples of the fewest parts
-FEW_ROWS, LARGE_MATRIX = 32, 1 << 19
+FEW_ROWS, LARGE_MATRIX = 256, 1 << 19
 
-# The cost model, whose unit is a multiply-add.
-OVERHEAD_TERMS, TENSOR_CORE_OVERHEAD_TERMS = 32, 128  # a workgroup's start and end take as long as so many terms
+# The cost model, whose unit is a multiply-add. A workgroup's start and end take as long as its "overhead" in terms.
+PARTIAL_RESULT_COST, LAUNCH_COST = 55, 600_000
+# On tensor cores with NVIDIA's layout, whose loads run several steps ahead.
+PIPELINE_OVERHEAD = 128
 BUSY_THREADS = 256  # that a unit needs to hide its waits
-IDLE_TAIL, SHADER_IDLE_TAIL, WARPGROUP_IDLE_TAIL = 0.6, 0.3, 0.25  # waves at the end, in which the device is part idle
-PARTIAL_RESULT_COST, LAUNCH_COST = 60, 600_000
-# A shader compiler gives large tiles so many registers that few workgroups share a unit, and they run in waves.
-LARGE_TILE, RESIDENT_THREADS = 128 * 64, 384
-EMPTY_PLACE_COST, WAVE_SLACK = 0.25, 0.1
-LONE_TILE, LONE_OVERHEAD_TERMS = 128 * 128, 112  # no other workgroup hides the start and end of one so large
+IDLE_TAIL, WARPGROUP_IDLE_TAIL = 0.6, 0.25  # waves at the end, in which the device is part idle
+# On the others, and without any.
+MORE_UNITS = 1.035  # their count is a guess, so a few workgroups more make no wave
+WORKING_THREADS = 128  # that a unit runs at one time
+STEP_COST = 100_000  # at least, since each waits for memory
+
+
+class _Habits(NamedTuple):
+    """Of one kind of kernel. Two workgroups on a unit hide each other's waits, if both fit its shared memory."""
+
+    overhead: int
+    lone_overhead: int  # where they do not
+    odd_one_out: float  # the time of a workgroup that is left without a second
+
+
+_PLAIN, _OPAQUE = _Habits(32, 112, 1.15), _Habits(208, 256, 1.5)
 
 
 class Problem(NamedTuple):
@@ -50,13 +62,13 @@ class Tiling(NamedTuple):
     parts: int  # above 1, the sum is split, and a second kernel adds up the parts
 
 
-# Each with its speed on a full device, as a share of the best.
+# Each with its speed on a full device, as a share of a good one without tensor cores.
 TILES = {
-    Tile(128, 128, 16, 8, 8, buffers=2): 1.0,
-    Tile(96, 128, 16, 12, 8, buffers=2): 0.9,
-    Tile(128, 64, 16, 8, 8): 0.93,
-    Tile(64, 128, 16, 8, 8): 0.92,
-    Tile(64, 64, 16, 8, 8, buffers=2): 0.8,
+    Tile(128, 128, 16, 8, 8, buffers=2): 1.03,
+    Tile(96, 128, 16, 12, 8): 1.0,
+    Tile(64, 128, 16, 8, 8): 0.97,
+    Tile(128, 64, 16, 8, 8): 0.96,
+    Tile(64, 64, 16, 8, 8): 0.87,
     Tile(64, 64, 16, 4, 4): 0.7,
     Tile(32, 32, 16, 4, 4): 0.55,
     Tile(16, 64, 16, 4, 4): 0.5,
@@ -71,16 +83,20 @@ TILES = {
     Tile(64, 64, 32, 4, 8, buffers=4, matrix_threads=SUBGROUP): 3.8,
     Tile(32, 64, 64, 4, 4, buffers=4, matrix_threads=SUBGROUP): 2.2,
 }
-# The same for any `MatrixUnit`. The speeds of the two smallest are estimates.
+# The same for any `MatrixUnit`. The large ones wait for the cache, so their speed follows their area over their sides.
+# The speeds of the three smallest are estimates.
 OPAQUE_TILES = {
-    Tile(128, 128, 64, 64, 32): 6.4,
-    Tile(128, 128, 32, 64, 64): 6.2,
-    Tile(128, 64, 32, 64, 32): 4.0,
-    Tile(64, 128, 32, 32, 64): 4.0,
-    Tile(64, 64, 64, 32, 32): 3.8,
-    Tile(64, 64, 32, 32, 32): 3.0,
-    Tile(32, 64, 64, 16, 32): 1.7,
-    Tile(32, 32, 32, 16, 16): 1.2,
+    Tile(192, 192, 32, 64, 48): 7.05,
+    Tile(192, 128, 64, 48, 64): 7.05,
+    Tile(128, 192, 64, 64, 48): 7.0,
+    Tile(128, 128, 32, 64, 64): 6.6,
+    Tile(128, 128, 64, 64, 32): 5.95,
+    Tile(128, 64, 32, 64, 32): 5.2,
+    Tile(64, 128, 32, 32, 64): 5.2,
+    Tile(64, 64, 64, 32, 32): 3.9,
+    Tile(64, 64, 32, 32, 32): 3.4,
+    Tile(32, 64, 64, 16, 32): 1.9,
+    Tile(32, 32, 32, 16, 16): 1.3,
 }
 SUMS_PER_LANE = 4  # a thread has registers for this many sums times its subgroup's width: 128 in a subgroup of 32
 
@@ -93,39 +109,33 @@ def is_worth_tiling(sizes: Shape) -> bool:
     return k >= FEWEST_TERMS and is_wide_enough
 
 
-def _empty_places(tile: Tile, groups: int, limits: Limits) -> float:
-    """For each unit, in the last wave. The count of units is a guess, so a few workgroups more make no wave."""
-    each, resident = groups / limits.units, max(RESIDENT_THREADS // tile.threads, 1)
-    at_once = resident if each > resident else 1  # the first wave is dealt out evenly
-    return max(math.ceil(each / at_once - WAVE_SLACK) * at_once - each, 0)
-
-
-def _waves(tile: Tile, groups: int, limits: Limits) -> float:
-    """How many workgroups' time it takes the device to run `groups` of them."""
+def _pipelined_terms(tile: Tile, groups: int, terms: int, limits: Limits) -> float:
+    """The time that the device takes for `groups` workgroups, in terms of one of them at its full speed."""
+    terms += PIPELINE_OVERHEAD
     if tile.matrix_threads == WARPGROUP:  # one workgroup can keep a unit busy, so they go in whole waves
-        return ceil_div(groups, limits.units) + WARPGROUP_IDLE_TAIL
+        return terms * (ceil_div(groups, limits.units) + WARPGROUP_IDLE_TAIL)
     to_be_busy = BUSY_THREADS / tile.threads  # workgroups on one unit
-    tail: float = (SHADER_IDLE_TAIL if limits.is_shader else IDLE_TAIL) * to_be_busy**0.5
-    if limits.is_shader and not tile.on_tensor_cores and tile.m * tile.n >= LARGE_TILE:
-        tail += EMPTY_PLACE_COST * _empty_places(tile, groups, limits)
-    return max(groups / limits.units + tail, to_be_busy)
+    return terms * max(groups / limits.units + IDLE_TAIL * math.sqrt(to_be_busy), to_be_busy)
 
 
-def _overhead_terms(tile: Tile, limits: Limits) -> int:
-    if tile.on_tensor_cores:
-        return TENSOR_CORE_OVERHEAD_TERMS
-    runs_alone = limits.is_shader and tile.m * tile.n >= LONE_TILE
-    return LONE_OVERHEAD_TERMS if runs_alone else OVERHEAD_TERMS
+def _staged_terms(tile: Tile, groups: int, terms: int, limits: Limits) -> float:
+    """The same for a kernel that fetches one step ahead."""
+    habits, each = _OPAQUE if tile.unit else _PLAIN, math.ceil(groups / limits.units / MORE_UNITS)
+    if tile.runs_alone:
+        return (terms + habits.lone_overhead) * each
+    pairs, odd = divmod(each, 2)
+    return (terms + habits.overhead) * max(2 * pairs + odd * habits.odd_one_out, WORKING_THREADS / tile.threads)
 
 
 def _cost(tiling: Tiling, sizes: Shape, limits: Limits) -> float:
     """Roughly the time that a tiling takes, in multiply-adds of one unit."""
     (tile, parts), (batch, m, n, k) = tiling, sizes
-    groups = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts
-    terms = ceil_div(k, parts * tile.depth) * tile.depth
-    overhead = _overhead_terms(tile, limits)
+    groups, steps = batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) * parts, ceil_div(k, parts * tile.depth)
+    terms = (_pipelined_terms if tile.matrix_threads else _staged_terms)(tile, groups, steps * tile.depth, limits)
     speed = OPAQUE_TILES[tile._replace(unit=None)] if tile.unit else TILES[tile]
-    cost = tile.m * tile.n * (terms + overhead) / speed * _waves(tile, groups, limits)
+    cost = tile.m * tile.n * terms / speed
+    if not tile.matrix_threads:
+        cost = max(cost, steps * STEP_COST)
     if parts > 1:  # a second kernel adds them up
         cost += PARTIAL_RESULT_COST * parts * batch * m * n / limits.units + LAUNCH_COST
     return cost
@@ -156,7 +166,7 @@ def _suits(tile: Tile, unit: MatrixUnit) -> bool:
     """Whether a subgroup's block is whole fragments, fits its registers, and has a vector for each thread in a band."""
     is_whole = tile.rows % unit.m == 0 and tile.columns % unit.n == 0 and tile.depth % unit.k == 0
     has_registers = tile.rows * tile.columns <= SUMS_PER_LANE * unit.threads**2
-    return is_whole and has_registers and unit.m * tile.columns >= 4 * unit.threads
+    return is_whole and has_registers and unit.m * tile.columns % (4 * unit.threads) == 0
 
 
 def _opaque_tiles(problem: Problem, limits: Limits) -> list[Tile]:

@@ -206,6 +206,18 @@ def test_attention_and_its_gradients(cores, case):
     check_attention(case)
 
 
+@pytest.mark.parametrize("rise", [0.1, 0.45, 3.0])
+def test_attention_whose_scores_keep_rising(cores, rise):
+    """For some queries, by so much from key to key: sums are rescaled seldom, at every other step, or at each."""
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((1, 1, rows, 48)).astype(np.float16) for rows in (40, 130, 130))
+    q[..., 0], k[..., 0] = np.where(np.arange(40) % 7 == 3, 48**0.5, 0), rise * np.arange(130)
+    result = F.scaled_dot_product_attention(*map(lg.tensor, (q, k, v)))
+    assert all(map(uses_tensor_cores, lg.explain(result).kernels))
+    expected = F.scaled_dot_product_attention(*(lg.tensor(each, device="numpy").float() for each in (q, k, v))).numpy()
+    assert np.abs(result.numpy() - expected).max() <= 1.5e-3 * np.abs(expected).max()
+
+
 def test_attention_with_one_tensor_as_all_three_operands(cores):
     x = np.random.default_rng(0).standard_normal((1, 1, 70, 32)).astype(np.float16)
     ours, theirs = lg.tensor(x), lg.tensor(x, device="numpy").float()

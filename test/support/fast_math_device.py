@@ -33,6 +33,7 @@ REWRITES = {
     r"//.*|@compute.*|@builtin\(\w+\) |enable .*|diagnostic.*": "",
     BINDING: r"static \3* \2;",
     r"var<workgroup> (\w+): array<(.*), (\d+)>;": r"static \2 \1[\3];",
+    r"var<workgroup> (\w+): atomic<u32>;": r"static u32 \1;",
     r"var<private> (\w+): u32;": r"static thread_local u32 \1;",
     r"const zero_bits": "const u32 zero_bits",
     r"var (\w+) = array\((.*)\);": r"u32 \1[] = {\2};",

@@ -68,6 +68,12 @@ INLINE void atomicOr(u32* word, u32 x) { __atomic_fetch_or(word, x, __ATOMIC_REL
 static pthread_barrier_t barrier;
 static volatile u32 third_axis;
 INLINE void workgroupBarrier() { pthread_barrier_wait(&barrier); }
+INLINE u32 workgroupUniformLoad(u32* word) {
+  workgroupBarrier();
+  u32 x = atomicLoad(word);
+  workgroupBarrier();
+  return x;
+}
 
 // A subgroup is SUBGROUP neighbouring threads, and all of them must come to each shuffle.
 static pthread_barrier_t subgroup_barriers[1024 / SUBGROUP];

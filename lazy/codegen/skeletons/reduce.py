@@ -14,11 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from itertools import pairwise
 from typing import NamedTuple
 
 from lazygrad.codegen.axes import part_length, reduced_index, reduced_length, reduced_position
 from lazygrad.codegen.index import ZERO, Expr, ceil_div
-from lazygrad.codegen.ir import Do, Value, literal, type_of
+from lazygrad.codegen.ir import TRUE, Do, Value, literal, type_of
 from lazygrad.codegen.precision import working_dtype
 from lazygrad.codegen.skeletons import combine
 from lazygrad.codegen.skeletons.combine import REDUCING_OPS, Merge, Partial
@@ -43,6 +44,7 @@ class _Reducer:
         self.geometry = geometry = spec.geometry
         self.length, self.part_length = reduced_length(spec.node), part_length(spec.node)
         self.steps = ceil_div(self.part_length, geometry.lanes * geometry.width)
+        self.full_steps = 0  # those from the start that a row of varying length is known to fill
 
         # A slot is a set of lanes, and the neighbouring rows that they share.
         slots = geometry.threads // geometry.lanes
@@ -66,6 +68,9 @@ class _Reducer:
         for i in range(geometry.width):
             within_part = (step * geometry.lanes + self.lane) * geometry.width + i
             column = row.start + within_part
+            if step.is_number and step.const < self.full_steps:
+                result.append((code.known_below(column, self.length), TRUE))
+                continue
             exists = code.below(column, self.length)
             if self.part_length != self.length:
                 exists = code.all(exists, code.below(within_part, self.part_length))
@@ -174,10 +179,11 @@ class _Reducer:
         if any(not member.per_column for member in outputs):
             self.store_rows()
 
-    def unrolled(self) -> _Reducer:
-        """The same, for rows that fit the steps which are held in registers."""
+    def unrolled(self, more_than: int, steps: int) -> _Reducer:
+        """The same, for rows of so many steps, which are held in registers."""
         result = copy(self)
-        result.geometry, result.steps = self.geometry._replace(is_looped=False), self.geometry.held_steps
+        result.geometry, result.steps = self.geometry._replace(is_looped=False), steps
+        result.full_steps = more_than if self.spec.node.arg.parts == 1 else 0
         result.rows = [row._replace(results={}) for row in self.rows]
         return result
 
@@ -187,8 +193,9 @@ def write_reduce(writer: Writer, spec: ReduceSpec) -> None:
     if not spec.geometry.held_steps:
         reducer.write()
         return
-    fits = code.below(Expr(reducer.steps - 1), spec.geometry.held_steps)
-    with code.when(fits):
-        reducer.unrolled().write()
-    with code.when(code.op(Do.NOT, fits)):
+    last_step = Expr(reducer.steps - 1)
+    for more_than, steps in pairwise([0, *spec.geometry.held_steps]):
+        with code.when(code.below(last_step - more_than, steps - more_than)):
+            reducer.unrolled(more_than, steps).write()
+    with code.when(code.op(Do.NOT, code.below(last_step, spec.geometry.held_steps[-1]))):
         reducer.write()

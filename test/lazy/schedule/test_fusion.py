@@ -52,6 +52,30 @@ def test_mean_and_variance_share_a_kernel():
     assert len(names(x.mean(1), x.var(1), x.amax(1))) == 1
 
 
+def test_sums_of_one_tensor_share_a_kernel_though_their_parts_overhang():
+    gradient, x = given(16384, 768), given(16384, 768)
+    sums = (gradient * x).sum(0), gradient.sum(0)
+    assert len(names(*sums)) == 3  # and each adds up its own parts
+
+
+def test_a_number_that_is_made_of_many_is_stored_for_its_readers():
+    tensors = [given(512, 512) for _ in range(10)]
+    total = sum(given() for _ in tensors)
+    kernels = lg.explain(*[tensor * total for tensor in tensors]).kernels
+    assert len(kernels) == 11 and most_bindings(kernels[1:]) == 3
+
+
+def test_a_short_product_is_split_only_if_a_large_matrix_would_leave_the_device_idle():
+    weight = given(768, 768)
+    assert [len(names(given(rows, 768) @ weight)) for rows in (128, 4096)] == [2, 1]
+    assert len(names(given(128, 256) @ given(256, 256))) == 1
+
+
+def test_a_norm_has_its_own_kernel_where_very_many_workgroups_would_repeat_it():
+    head = given(50257, 768)
+    assert [len(names(F.linear(F.layer_norm(given(rows, 768), (768,)), head))) for rows in (1, 8)] == [1, 2]
+
+
 def test_adamw_updates_a_parameter_in_one_kernel_and_in_place(dry):
     weight = lg.nn.Parameter(given(256, 256))
     optimizer = lg.optim.AdamW([weight])

@@ -59,13 +59,13 @@ def _write_forward(block: Block) -> None:
         ]
         lane_maxima = [reduce_values(code, Do.QUICK_MAX, [*row, old]) for row, old in zip(grid, maxima, strict=True)]
         weights = []
-        for i, maximum in enumerate(all_reduce_values(code, Do.QUICK_MAX, lane_maxima, lanes)):
+        for i, found in enumerate(all_reduce_values(code, Do.QUICK_MAX, lane_maxima, lanes)):
+            maximum = block.next_maximum(maxima[i], found)
             rescale = scores.weight(maxima[i], maximum)
             row = [scores.weight(score, maximum) for score in grid[i]]
             code.assign(maxima[i], maximum)
             code.assign(totals[i], code.op(Do.FMA, rescale, totals[i], reduce_values(code, Op.ADD, row)))
-            for total in sums[i]:
-                code.assign(total, code.op(Op.MUL, rescale, total))
+            block.rescale(sums, i, rescale)
             weights.append([scores.dropped(weight, block.owned[i], key) for weight, key in zip(row, keys, strict=True)])
         block.accumulate(sums, weights, v)
     row_totals = [code.op(Do.COPY, total) for total in all_reduce_values(code, Op.ADD, totals, lanes)]

@@ -30,6 +30,7 @@ class Scores:
         _, self.heads, self.queries, _ = operands.q.shape
         _, _, self.keys, _ = operands.k.shape
         self.batch, self.head = batch, head
+        self.has_dropout = not _is_constant(operands.keep, 1)
         self.scale = writer.value(operands.scale, ())
         self.length = self._clamped_length(operands.length)
 
@@ -100,7 +101,7 @@ class Scores:
         return self.code.op(Op.MUL, value, self.scale)
 
     def dropped(self, value: Value, query: Expr, key: Expr) -> Value:
-        if _is_constant(self.operands.keep, 1):
+        if not self.has_dropout:
             return value
         return self.code.op(Op.MUL, value, self._pairwise(self.operands.keep, query, key), name="dropped")
 

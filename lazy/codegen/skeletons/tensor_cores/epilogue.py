@@ -24,7 +24,8 @@ def write_epilogue(
     """`array` holds `shape` results, in lines `stride` words apart. `row_of` gives each line's row in the tile."""
     code, (lines, columns), (_, _, n, _) = writer.code, shape, output.sizes
     each, width = lines * columns // code.threads, 4 if n % 4 == 0 else 1
-    in_flight = min(each, IN_FLIGHT) if code.limits.unroll else width
+    most = IN_FLIGHT if code.limits.unroll else width
+    in_flight = max(count for count in range(width, most + 1, width) if each % count == 0)
     with code.loop(each // in_flight) as step:
         runs = []
         for run in range(in_flight // width):

@@ -7,9 +7,11 @@ one row of fragments from each subgroup at a time.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from lazygrad.codegen.axes import part_length
 from lazygrad.codegen.index import ZERO, Expr, ceil_div
-from lazygrad.codegen.ir import Array
+from lazygrad.codegen.ir import Array, Value
 from lazygrad.codegen.skeletons.matmul import OutputTile
 from lazygrad.codegen.skeletons.tensor_cores.chunks import Source, product_source
 from lazygrad.codegen.skeletons.tensor_cores.epilogue import write_epilogue
@@ -51,25 +53,39 @@ class _Product:
         for tile, source in self._sources(step):
             tile.fetch(self.writer, source)
 
-    def _multiply(self, fragment: Expr) -> None:
-        """Add the terms of that fragment of the tiles' depth."""
+    def _operands(self, fragment: Expr) -> tuple[list[Value], Iterator[Value]]:
+        """Those for that fragment of the tiles' depth. Each of the second kind is loaded as it is taken."""
         tile, unit, k, top = self.tile, self.unit, fragment * self.unit.k, self.down * self.tile.rows
         lefts = [self.a.left(top + i, k, self.spec.a.along_k) for i in range(0, tile.rows, unit.m)]
-        rights = (self.b.right(self.left + j, k, self.spec.b.along_k) for j in range(0, tile.columns, unit.n))
-        add_products(self.code, self.sums, lefts, rights)
+        return lefts, (self.b.right(self.left + j, k, self.spec.b.along_k) for j in range(0, tile.columns, unit.n))
+
+    def _multiply(self, fragment: Expr) -> None:
+        add_products(self.code, self.sums, *self._operands(fragment))
+
+    def _fetch_next(self, step: Expr, steps: int) -> None:
+        code = self.code
+        if steps != 1:
+            with code.when(code.all(code.below(step, steps - 1), code.always())):
+                self._fetch(code.known_below(step, steps - 1) + 1)
 
     def add_up(self) -> None:
         code, steps = self.code, ceil_div(part_length(self.spec.node), self.tile.depth)
         fragments = self.tile.depth // self.unit.k
         self._fetch(ZERO)
-        with code.loop(steps) as step:
+        with code.loop(steps, rolled=True) as step:  # unrolled, a large tile spills registers
             for tile, source in self._sources(step):
                 tile.stage(source)
             code.barrier()
-            if steps != 1:
-                with code.when(code.all(code.below(step, steps - 1), code.always())):
-                    self._fetch(code.variable(code.index(step), steps - 1) + 1)
-            code.repeat(fragments, self._multiply, fragments if code.limits.unroll else 1)
+            if self.tile.runs_alone:  # nothing else would multiply while its first operands queued behind the fetch
+                lefts, rights = self._operands(ZERO)
+                loaded = list(rights)
+                self._fetch_next(step, steps)
+                add_products(code, self.sums, lefts, iter(loaded))
+                for fragment in range(1, fragments):
+                    self._multiply(Expr(fragment))
+            else:
+                self._fetch_next(step, steps)
+                code.repeat(fragments, self._multiply, fragments if code.limits.unroll else 1)
             code.barrier()
 
     def store(self) -> None:

@@ -13,12 +13,14 @@ from lazygrad.codegen.builder import Builder
 from lazygrad.codegen.evaluate import Evaluator
 from lazygrad.codegen.index import Expr, ceil_div
 from lazygrad.codegen.ir import SUBGROUP_NUMBER, Array, Do, FragmentLayout, Type, Value, literal
+from lazygrad.codegen.skeletons.banks import own_pieces
 from lazygrad.codegen.skeletons.tensor_cores.chunks import Source, chunk_columns, packed
 from lazygrad.codegen.target import CHUNK, MatrixUnit
 from lazygrad.graph.sizes import rising
 from lazygrad.ops.dtypes import float16
 from lazygrad.ops.primitives import Op
 
+SHORT_LINE = 2  # chunks. A spare one would cost such lines more in room for workgroups than it saves
 Fragments = list[list[Value]]  # those of a block, row by row
 
 
@@ -44,7 +46,8 @@ class _Tile:
 
     @classmethod
     def chunks(cls, lines: int, width: int) -> int:
-        return lines * (width // cls.per_chunk + 1)
+        whole = width // cls.per_chunk
+        return lines * (whole + 1 if whole > SHORT_LINE else whole)
 
     def place(self, line: Expr, column: Expr) -> Expr:
         """The chunk that starts at that element."""
@@ -58,19 +61,13 @@ class OperandTile(_Tile):
 
     def __init__(self, code: Builder, array: Array, start: int, lines: int, width: int) -> None:
         super().__init__(code, array, start, lines, width)
+        self._own_chunks = list(own_pieces(code, lines, width // CHUNK))
         self._registers: list[Value] = []
-
-    def _own_chunks(self) -> Iterator[tuple[Expr, Expr]]:
-        """The line of each of this thread's chunks, and its number there. The last may lie past the tile's end."""
-        code, chunks = self.code, self.width // CHUNK
-        for step in range(ceil_div(self.lines * chunks, code.threads)):
-            slot = code.thread + step * code.threads
-            yield slot // chunks, slot % chunks
 
     def fetch(self, reader: Evaluator, source: Source) -> None:
         """From memory into registers. It takes something valid in place of what is not there."""
         code, fetched = self.code, []
-        for line, chunk in self._own_chunks():
+        for line, chunk in self._own_chunks:
             at, columns = source.line(line).at, chunk_columns(code, source.first + chunk, source.size)
             if found := reader.stored_chunk(source.node, [at(column) for column in columns], float16):
                 buffer, position = found
@@ -88,7 +85,7 @@ class OperandTile(_Tile):
     def stage(self, source: Source) -> None:
         """From registers into shared memory. The zeros go in here and not in `fetch`, where it would have to wait."""
         code = self.code
-        for (line, chunk), words in zip(self._own_chunks(), self._registers, strict=True):
+        for (line, chunk), words in zip(self._own_chunks, self._registers, strict=True):
             with code.when(code.below(line, self.lines)):
                 exists = code.all(source.wanted, source.line(line).exists)
                 kept = self._without_excess(words, exists, source.first + chunk, source.size)
@@ -121,12 +118,26 @@ class SumsTile(_Tile):
 
     per_chunk = 4
 
-    def store(self, sums: Fragments, top: Expr, left: Expr, unit: MatrixUnit) -> None:
-        layout = FragmentLayout(self.array, self.stride, by_columns=False)
+    @property
+    def _layout(self) -> FragmentLayout:
+        return FragmentLayout(self.array, self.stride, by_columns=False)
+
+    def _placed(self, sums: Fragments, top: Expr, left: Expr, unit: MatrixUnit) -> Iterator[tuple[Value, Value]]:
         for i, row in enumerate(sums):
             for j, fragment in enumerate(row):
-                place = self.place(top + i * unit.m, left + j * unit.n)
-                self.code.do(Do.MATRIX_STORE, self.code.index(place), fragment, detail=layout)
+                yield self.code.index(self.place(top + i * unit.m, left + j * unit.n)), fragment
+
+    def store(self, sums: Fragments, top: Expr, left: Expr, unit: MatrixUnit) -> None:
+        for place, fragment in self._placed(sums, top, left, unit):
+            self.code.do(Do.MATRIX_STORE, place, fragment, detail=self._layout)
+
+    def load(self, sums: Fragments, top: Expr, left: Expr, unit: MatrixUnit) -> None:
+        for place, fragment in self._placed(sums, top, left, unit):
+            self.code.assign(fragment, self.code.fresh(Do.MATRIX_LOAD, place, type="sums", detail=self._layout))
+
+    def put_vector(self, line: Expr, column: Expr, vector: Value) -> None:
+        words = [self.code.op(Op.BITCAST, number, type="u32") for number in vector.lanes]
+        self.code.store(self.array, self.place(line, column), self.code.vector(words))
 
     def vector(self, line: Expr, column: Expr) -> Value:
         words = self.code.load(self.array, self.place(line, column), 4)
