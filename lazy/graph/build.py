@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +34,11 @@ from lazygrad.ops.primitives import (
 from lazygrad.ops.shapes import Shape
 
 VECTOR = 4  # elements in a vector load
+
+# A model asks the same few questions about shapes in every layer, and a shape rule costs more than making the node.
+_REMEMBERED = 1024
+_broadcast = lru_cache(_REMEMBERED)(shapes.broadcast)
+_INTEGER_RANGES = {dtype: (dtypes.lowest(dtype), dtypes.highest(dtype)) for dtype in dtypes.ALL if dtype.kind == "int"}
 
 
 class Span(NamedTuple):
@@ -61,7 +67,8 @@ def _exact(value: Number, dtype: DType) -> Number:
             return float(dtype.storage.type(float(value)))
     if dtype.kind == "bool":
         return bool(value)
-    if not dtypes.lowest(dtype) <= value <= dtypes.highest(dtype):
+    lowest, highest = _INTEGER_RANGES[dtype]
+    if not lowest <= value <= highest:
         raise OverflowError(f"{value} does not fit {dtype.name}")
     return value if varies(value) else int(value)
 
@@ -93,13 +100,13 @@ def binary(op: Op, a: Node, b: Node) -> Node:
     assert a.dtype is b.dtype, f"{op.name} of {a} and {b}"
     shape = a.shape
     if b.shape and b.shape != shape:
-        shape = shapes.broadcast(op.name.lower(), shape, b.shape)
+        shape = _broadcast(op.name.lower(), shape, b.shape)
     return Node(op, (a, b), None, shape, dtypes.bool_ if op in COMPARISONS else a.dtype)
 
 
 def where(condition: Node, then: Node, otherwise: Node) -> Node:
     assert condition.dtype is dtypes.bool_ and then.dtype is otherwise.dtype
-    shape = shapes.broadcast("where", condition.shape, shapes.broadcast("where", then.shape, otherwise.shape))
+    shape = _broadcast("where", condition.shape, _broadcast("where", then.shape, otherwise.shape))
     return Node(Op.WHERE, (condition, then, otherwise), None, shape, then.dtype)
 
 
@@ -147,16 +154,22 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if x.shape == shape else Node(Op.RESHAPE, (x,), None, shape, x.dtype)
 
 
+@lru_cache(_REMEMBERED)
+def _permuted(shape: Shape, order: tuple[int, ...]) -> tuple[Shape, bool]:
+    """The new shape, and whether any element moves."""
+    result = shapes.permuted(shape, order)
+    moved = [axis for axis in order if shape[axis] != 1]
+    return result, moved != sorted(moved)
+
+
 def permute(x: Node, order: tuple[int, ...]) -> Node:
-    shape = shapes.permuted(x.shape, order)
+    shape, moves = _permuted(x.shape, order)
     if x.op is Op.PERMUTE:
         with lock:  # or another thread's plan could compute `x`, and write over its source
             if x.op is Op.PERMUTE:
                 x, order = x.srcs[0], tuple([x.arg[axis] for axis in order])
-    moved = [axis for axis in order if x.shape[axis] != 1]
-    if moved == sorted(moved):
-        return reshape(x, shape)
-    return Node(Op.PERMUTE, (x,), order, shape, x.dtype)
+        shape, moves = _permuted(x.shape, order)
+    return Node(Op.PERMUTE, (x,), order, shape, x.dtype) if moves else reshape(x, shape)
 
 
 def expand(x: Node, shape: Shape) -> Node:
@@ -250,17 +263,23 @@ def scatter(base: Node, index: Node, value: Node, axis: int, mode: Literal["set"
     return Node(Op.SCATTER, (base, index, value), Scatter(axis, mode), base.shape, base.dtype)
 
 
+@lru_cache(_REMEMBERED)
+def _reduced(kind: ReduceKind, shape: Shape, axes: tuple[int, ...]) -> tuple[Shape, Reduction]:
+    """The new shape, and the arg, which leaves out the axes of size 1."""
+    return shapes.reduced(shape, axes), Reduction(kind, tuple(sorted([axis for axis in axes if shape[axis] != 1])))
+
+
 def reduce(kind: ReduceKind, x: Node, axes: tuple[int, ...]) -> Node:
     """A sum of a MUL whose operands broadcast against each other is a matrix product, and is never stored whole."""
     assert x.dtype.itemsize >= 4, f"{kind} of {x}"
-    shape = shapes.reduced(x.shape, axes)
-    dtype = dtypes.int32 if kind.startswith("arg") else x.dtype
-    axes = tuple(sorted([axis for axis in axes if x.shape[axis] != 1]))
-    if kind.startswith("arg") and not (axes and x.size):
+    shape, reduction = _reduced(kind, x.shape, axes)
+    gives_positions = kind in ("argmax", "argmin")
+    dtype = dtypes.int32 if gives_positions else x.dtype
+    if gives_positions and not (reduction.axes and x.size):
         return expand(const(0, dtype), shape)
     if not x.size:
         return expand(const(identity(kind, dtype), dtype), shape)
-    return Node(Op.REDUCE, (x,), Reduction(kind, axes), shape, dtype) if axes else x
+    return Node(Op.REDUCE, (x,), reduction, shape, dtype) if reduction.axes else x
 
 
 def scan(op: Op, x: Node) -> Node:

@@ -28,7 +28,6 @@ _WHOLE_RANGE = {
 # every batch of those gets the same plan.
 _DATA_CLASSES = ((-(1 << 24), 1 << 24), _WHOLE_RANGE[int32])
 _TRACKED = frozenset((int32, int64))
-_SRCS = operator.attrgetter("srcs")
 _COMPUTING = (ELEMENTWISE - {Op.STORE, Op.COMMIT, Op.BITCAST}) | {Op.REDUCE, Op.SCAN, Op.SORT}
 
 Rule = Callable[..., Interval | None]  # from a node and its operands' intervals. None stands for any value
@@ -157,10 +156,14 @@ def mark_32_bit_steps(program: Program, nodes: Sequence[Node], *, trust_data: bo
     # Nearly all of a model's nodes are floats, so they are passed over with no loop in Python.
     integers = list(compress(nodes, map(_TRACKED.__contains__, program.dtypes)))
     wide = {node for node in integers if node.dtype is int64}
-    reads_wide = map(operator.not_, map(wide.isdisjoint, map(_SRCS, nodes)))
+    reads_wide = map(operator.not_, map(wide.isdisjoint, [node.srcs for node in nodes]))
     readers = [step for step in compress(range(len(nodes)), reads_wide) if _gains_from_32_bits(nodes[step])]
     if not readers:
         return program
-    large = wide - fitting_32_bits(integers, trust_data=trust_data)
+    behind = set(wide)  # most int32 values are the starts of slices, on which no int64 depends
+    for node in reversed(integers):
+        if node in behind:
+            behind.update(node.srcs)
+    large = wide - fitting_32_bits([node for node in integers if node in behind], trust_data=trust_data)
     steps = [step for step in readers if nodes[step] not in large and large.isdisjoint(nodes[step].srcs)]
     return Program(program.columns, program.arities, program.edges, program.roots, program.held, frozenset(steps))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -20,8 +20,7 @@ from lazygrad.ops.shapes import Shape
 # (op, the numbers of the steps it reads, arg, shape, dtype)
 Step = tuple[Op, tuple[int, ...], Any, Shape, DType]
 
-_FIELDS = [attrgetter(name) for name in ("op", "arg", "shape", "dtype")]
-_SRCS, _SERIAL = attrgetter("srcs"), attrgetter("serial")
+_SERIAL = attrgetter("serial")
 
 
 @dataclass(frozen=True)
@@ -67,10 +66,15 @@ def linearize(roots: Sequence[Node]) -> tuple[Program, list[Node]]:
     """The program that computes `roots`, and the node of each step."""
     nodes = in_order(roots)
     references = count_references(nodes)
-    number = dict(zip(nodes, range(len(nodes)), strict=True)).__getitem__
-    srcs = list(map(_SRCS, nodes))
-    edges = tuple(map(number, chain.from_iterable(srcs)))
+    number = dict(zip(nodes, range(len(nodes)), strict=True))
+    edges = tuple([number[src] for node in nodes for src in node.srcs])
     readers = np.bincount(np.fromiter(edges, np.intp, len(edges)), minlength=len(nodes))
     held = frozenset(np.flatnonzero(references > readers).tolist())
-    columns = tuple([tuple(map(field, nodes)) for field in _FIELDS])
-    return Program(columns, tuple(map(len, srcs)), edges, tuple(map(number, roots)), held), nodes
+    columns = (
+        tuple([node.op for node in nodes]),
+        tuple([node.arg for node in nodes]),
+        tuple([node.shape for node in nodes]),
+        tuple([node.dtype for node in nodes]),
+    )
+    arities = tuple([len(node.srcs) for node in nodes])
+    return Program(columns, arities, edges, tuple([number[root] for root in roots]), held), nodes

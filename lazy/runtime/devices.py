@@ -13,7 +13,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from types import ModuleType
@@ -85,6 +85,11 @@ class Device:
         return self is other
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """That of the name, which it equals. A step looks up the device of each of its tensors."""
         return hash(str(self))
 
     def __reduce__(self) -> tuple[object, ...]:

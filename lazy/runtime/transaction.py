@@ -13,7 +13,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 from lazygrad.graph import build
 from lazygrad.graph.node import Node, computed, unshaped
@@ -25,7 +26,8 @@ from lazygrad.runtime.cell import Cell, watching
 Undo = Callable[[], None]
 
 
-class _Saved(NamedTuple):
+@dataclass(slots=True)
+class _Saved:
     """What a cell held. It must not hold the node itself, since that would keep a plan from writing over it."""
 
     cell: Cell
@@ -89,9 +91,10 @@ class Transaction:
 
 def _restore(pending: list[_Saved]) -> None:
     revived: dict[Buffer, Node] = {}  # cells that shared a node must again, or a plan could write over both
-    for cell, reference, buffer, taint in pending:
-        old, new = reference(), cell.node
+    for saved in pending:
+        cell, buffer = saved.cell, saved.buffer
+        old, new = saved.node(), cell.node
         if old is None and buffer is not None:
-            old = revived.setdefault(buffer, computed(buffer, new.shape, new.dtype, taint))
+            old = revived.setdefault(buffer, computed(buffer, new.shape, new.dtype, saved.taint))
         if old is not None:
             cell.node = build.reshape(old, new.shape)

@@ -62,8 +62,11 @@ class Tensor(Methods):
 
     def _node(self) -> Node:
         """The current value."""
-        node = self._cell.read()
-        if self._views:  # even an empty loop costs, and every operand comes through here
+        # Every operand comes through here, so it spares a call, and an empty loop, where they would do nothing.
+        node = self._cell.node
+        if node.claimed or watching.watcher is not None:
+            node = self._cell.read()
+        if self._views:
             for view in self._views:
                 node = view.apply(node)
         return node
@@ -323,8 +326,8 @@ class Tensor(Methods):
 def wrap(node: Node, device: Device) -> Tensor:
     """A fresh tensor with no history."""
     tensor = _new(Tensor)
-    tensor._cell = Cell(node, device)
-    note_tensor(tensor._cell)
+    tensor._cell = cell = Cell(node, device)
+    note_tensor(cell)
     tensor._views = ()
     tensor._shape = node.shape
     tensor._dtype = node.dtype
@@ -360,10 +363,11 @@ def record(result: Tensor, *rules: tuple[Any, ...]) -> Tensor:
     if not mode.enabled or not result._dtype.is_floating_point:
         return result
     inputs, kept = [], []
-    for operand, *rule in rules:
+    for rule in rules:
+        operand = rule[0]
         if isinstance(operand, Tensor) and (source := operand._history()) is not None:
             inputs.append(source)
-            kept.append(rule)
+            kept.append(list(rule[1:]))
     if inputs:
         result._grad_fn = _saving(Rules(result, inputs), result, kept)
     return result

@@ -9,6 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 
 from lazygrad.graph import build
@@ -251,6 +252,7 @@ def put_through(views: Sequence[View], x: Node, value: Node) -> Node:
     return value
 
 
+@lru_cache(1024)
 def row_major(shape: Shape) -> Strides:
     return tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
 

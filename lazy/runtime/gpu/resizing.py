@@ -30,12 +30,16 @@ class ResizingRunner(PlanRunner):
         plan = self._plan
         self._point: Point | None = None
         self._sizes = ()
-        self._most = [0] * len(plan.sizes)  # that each slot has needed
+        self._most = dict.fromkeys(plan.sizes, 0)  # the bytes that slots of each size have needed
         self._work = [operations(launch.kernel) for launch in plan.launches]
         self._grids = [
             (i, launch.kernel.groups) for i, launch in enumerate(plan.launches) if varies(launch.kernel.groups)
         ]
-        self._results = {slot - plan.inputs for slot in self._slots}
+        results = set(self._slots)
+        self._slot_kinds = [(size, slot in results) for slot, size in enumerate(plan.sizes, plan.inputs)]
+        # Layers repeat their sizes, so each is worked out once for a run.
+        self._distinct = {*plan.output_bytes, *self._work, *[groups for _, groups in self._grids]}
+        self._values: dict[int, int] = {}
         self._resized: tuple[tuple[Any, ...], tuple[Any, ...]] = (), ()  # the last dispatches: as bound, and as run
         # Asked now, since the answers are guards.
         self._segments = {
@@ -43,22 +47,26 @@ class ResizingRunner(PlanRunner):
             for kernel in dict.fromkeys(launch.kernel for launch in plan.launches)
         }
 
-    def _slot_bytes(self, slot: int, point: Point) -> int:
-        size = self._plan.sizes[slot]
+    def _slot_bytes(self, size: int, is_result: bool, point: Point) -> int:
         if not varies(size):
             return size
         needed = point[size]
-        if needed > self._most[slot]:
-            self._most[slot] = _with_room(needed)
-        nbytes = self._most[slot]
-        while slot in self._results and nbytes >= SLACK * needed:
+        if needed > self._most[size]:
+            self._most[size] = _with_room(needed)
+        nbytes = self._most[size]
+        while is_result and nbytes >= SLACK * needed:
             nbytes //= SLACK
         return size_class(nbytes)
 
     def _resize(self, point: Point) -> None:
         before, plan, parameters = self._sizes, self._plan, self._parameters
-        slot_bytes = [self._slot_bytes(slot, point) for slot in range(len(plan.sizes))]
-        self._set_sizes(slot_bytes, [point[each] for each in plan.output_bytes], [point[each] for each in self._work])
+        values = self._values = {size: point[size] for size in self._distinct}
+        bytes_of = {kind: self._slot_bytes(*kind, point) for kind in set(self._slot_kinds)}
+        self._set_sizes(
+            [bytes_of[kind] for kind in self._slot_kinds],
+            [values[each] for each in plan.output_bytes],
+            [values[each] for each in self._work],
+        )
         if self._sizes != before:
             self._last_taken = ()
         parameters.set_sizes(point.__getitem__)
@@ -84,10 +92,9 @@ class ResizingRunner(PlanRunner):
     def _dispatches_on(self, memory: tuple[Memory, ...]) -> tuple[Any, ...]:
         bound = super()._dispatches_on(memory)
         if self._resized[0] is not bound:
-            assert self._point is not None
             resized, launches = list(bound), self._plan.launches
             for i, groups in self._grids:
-                moved = self._backend.with_grid(bound[i], self._point[groups])
+                moved = self._backend.with_grid(bound[i], self._values[groups])
                 resized[i] = moved or self._dispatch(i, [memory[slot] for slot in launches[i].slots])
             self._resized = bound, tuple(resized)
         return self._resized[1]
@@ -102,6 +109,6 @@ class ResizingRunner(PlanRunner):
             return self.run(inputs, scalars, reads)
         except OutOfMemoryError:
             # No input has changed, and there may be room for just what these sizes need.
-            self._point, self._most = None, [point[size] for size in self._plan.sizes]
+            self._point, self._most = None, {size: point[size] for size in self._plan.sizes}
             self._resize(point)
         return self.run(inputs, scalars, reads)
