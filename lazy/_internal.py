@@ -30,7 +30,7 @@ from lazygrad.runtime import cell
 from lazygrad.runtime.backend import DeviceInfo
 from lazygrad.runtime.cell import guard, note_call, note_scheduled, note_settings
 from lazygrad.runtime.changes import ReportingDict, note_change
-from lazygrad.runtime.compute import no_collection
+from lazygrad.runtime.compute import collect_rarely, no_collection
 from lazygrad.runtime.devices import Device, resolve
 from lazygrad.runtime.transaction import Transaction
 from lazygrad.tensor import frontend
@@ -48,6 +48,7 @@ from lazygrad.tensor.hints import hinted, hinting, kind_of
 from lazygrad.tensor.nested import leaves, map_leaves
 from lazygrad.tensor.promotion import Fixed, autocasted, precise, wide
 from lazygrad.tensor.ranges import need_countable, need_possible
+from lazygrad.tensor.recipes import update_by_recipe
 from lazygrad.tensor.views import Reshape
 
 if TYPE_CHECKING:
@@ -55,14 +56,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Fixed", "ReportingDict", "advice", "after_backward_through", "all_or_nothing", "autocasted", "class_indices",
-    "class_loss", "contract", "device_info", "dropout", "embedding", "enlarged", "foreign_backward", "fresh_scalars",
-    "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves", "linear", "lock",
-    "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible", "need_tensors",
-    "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients", "note_scheduled",
-    "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class", "precise",
-    "random_bookmark", "read_only", "realize_step", "realize_unread", "realize_with_step", "release_memory", "reshaped",
-    "resolve", "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed", "watch",
-    "web_bundle", "wide", "windows", "writable",
+    "class_loss", "collect_rarely", "contract", "device_info", "dropout", "embedding", "enlarged", "foreign_backward",
+    "fresh_scalars", "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves",
+    "linear", "lock", "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible",
+    "need_tensors", "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients",
+    "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class",
+    "precise", "random_bookmark", "read_only", "realize_step", "realize_unread", "realize_with_step", "release_memory",
+    "reshaped", "resolve", "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed",
+    "update_by_recipe", "watch", "web_bundle", "wide", "windows", "writable",
 ]  # fmt: skip
 
 

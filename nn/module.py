@@ -7,6 +7,7 @@ The dicts have PyTorch's names, since scripts replace a layer by writing to `_mo
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
@@ -63,12 +64,15 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         _internal.note_call(self)
-        if not self._forward_hooks:
-            return self.forward(*args, **kwargs)
         for handle in self._forward_hooks:
             if handle._before and (changed := handle._hook(self, args)) is not None:
                 args = changed if isinstance(changed, tuple) else (changed,)
-        result = self.forward(*args, **kwargs)
+        thresholds = _internal.collect_rarely()
+        try:
+            result = self.forward(*args, **kwargs)
+        finally:
+            if thresholds:
+                gc.set_threshold(*thresholds)
         for handle in self._forward_hooks:
             if not handle._before and (changed := handle._hook(self, args, result)) is not None:
                 result = changed

@@ -7,7 +7,7 @@ again from the input, so that second derivatives are right.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lazygrad.functions.bounds import checked_index
 from lazygrad.functions.gathering import gathered
@@ -19,6 +19,7 @@ from lazygrad.ops.shapes import Shape
 from lazygrad.tensor.arguments import need_float, present, same_device, whole_number
 from lazygrad.tensor.core import Tensor, record, record_joint, wrap
 from lazygrad.tensor.promotion import HALF, ONE, ZERO, Fixed, cast, wide
+from lazygrad.tensor.recipes import by_recipe, one_by_recipe
 from lazygrad.tensor.tape import Gradients, mode
 from lazygrad.tensor.views import positions
 
@@ -33,10 +34,19 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     need_float("gelu", input)
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-    x = wide(input.detach())
+    result = one_by_recipe(_gelu, [input.detach()], approximate)
+    rule = _gelu_gradient if approximate == "none" else _tanh_gelu_gradient
+    return record(result, (input, _gradient_by_recipe, rule, input))
+
+
+def _gradient_by_recipe(gradient: Tensor, rule: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+    return one_by_recipe(rule, [gradient, x])
+
+
+def _gelu(input: Tensor, approximate: str) -> Tensor:
+    x = wide(input)
     odd = (x * _ROOT_HALF).erf() if approximate == "none" else (x * (_TANH_LINEAR + x * x * _TANH_CUBIC)).tanh()
-    result = cast(x * HALF * (ONE + odd), input._dtype)
-    return record(result, (input, _gelu_gradient if approximate == "none" else _tanh_gelu_gradient, input))
+    return cast(x * HALF * (ONE + odd), input._dtype)
 
 
 def _gelu_gradient(gradient: Tensor, x: Tensor) -> Tensor:
@@ -53,8 +63,12 @@ def _tanh_gelu_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 def silu(input: Tensor) -> Tensor:
     need_float("silu", input)
-    x = wide(input.detach())
-    return record(cast(x / (ONE + (-x).exp()), input._dtype), (input, _silu_gradient, input))
+    return record(one_by_recipe(_silu, [input.detach()]), (input, _gradient_by_recipe, _silu_gradient, input))
+
+
+def _silu(input: Tensor) -> Tensor:
+    x = wide(input)
+    return cast(x / (ONE + (-x).exp()), input._dtype)
 
 
 def _silu_gradient(gradient: Tensor, x: Tensor) -> Tensor:
@@ -86,15 +100,22 @@ def normalize(
     """
     need_float("normalization", input)
     same_device("normalization", input, *present(weight, bias))
-    mean, deviation, variance, factor = _statistics(wide(input.detach()), axes, eps, centred)
-    result = deviation * factor
-    if weight is not None:
-        result = result * weight.detach()
-    if bias is not None:
-        result = result + bias.detach()
-    result = cast(result, input._dtype)
+    values = [None if tensor is None else tensor.detach() for tensor in (input, weight, bias)]
+    result, mean, variance, factor = by_recipe(_normalized, values, axes, eps, centred)
     record_joint(result, (input, weight, bias), normalize_gradients, input, weight, mean, factor, axes, eps)
     return result, mean, variance
+
+
+def _normalized(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, axes: Axes, eps: float, centred: bool
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    mean, deviation, variance, factor = _statistics(wide(input), axes, eps, centred)
+    result = deviation * factor
+    if weight is not None:
+        result = result * weight
+    if bias is not None:
+        result = result + bias
+    return cast(result, input._dtype), mean, variance, factor
 
 
 def _is_constant(weight: Tensor, axes: Axes, rank: int) -> bool:
@@ -112,9 +133,23 @@ def normalize_gradients(
     axes: Axes,
     eps: float,
 ) -> Gradients:
-    gradient, x = wide(gradient), wide(x)
     if mode.enabled:
+        x = wide(x)
         mean, _, _, factor = _statistics(x, axes, eps, mean is not None)
+    gradients: Gradients = by_recipe(_norm_gradients, [gradient, x, weight, mean, factor], tuple(wanted), tuple(axes))
+    return gradients
+
+
+def _norm_gradients(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    mean: Tensor | None,
+    factor: Tensor,
+    wanted: Sequence[bool],
+    axes: Axes,
+) -> Gradients:
+    gradient, x = wide(gradient), wide(x)
     normal = (x if mean is None else x - mean) * factor
     if weight is not None and mean is not None and x.numel() and _is_constant(weight, axes, len(x._shape)):
         # As in batch norm. The sums for the weight and the bias then serve the input's gradient too.

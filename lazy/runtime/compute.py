@@ -20,6 +20,8 @@ from lazygrad.runtime.backend import Backend, integer_bounds
 from lazygrad.runtime.devices import Device
 from lazygrad.runtime.interrupts import Uninterrupted
 
+RARE_COLLECTION = 50_000  # new objects between two searches for cycles: more than a large model's forward pass keeps
+
 
 @contextmanager
 def no_collection() -> Iterator[None]:
@@ -32,6 +34,18 @@ def no_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def collect_rarely() -> tuple[int, int, int] | None:
+    """A milder pause, for users' code, which may make cycles. Gives the thresholds to set again, if it changed them.
+
+    Nodes that live through a few searches count as old, and many of those set off a search of the whole process.
+    """
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < RARE_COLLECTION:
+        return None
+    gc.set_threshold(RARE_COLLECTION)
+    return thresholds
 
 
 def pending(nodes: Iterable[Node]) -> list[Node]:

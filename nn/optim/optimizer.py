@@ -88,7 +88,7 @@ class Optimizer:
         """Raise ValueError if a setting is out of range."""
 
     def _variant(self, group: Group) -> tuple[object, ...]:
-        """The settings that choose which ops `_update` runs. `jit` records again when they change."""
+        """All the settings that choose which ops `_update` runs. Recipes and `jit` repeat those while these stay."""
         return ()
 
     def _coefficients(self, group: Group, step: int) -> Sequence[float]:
@@ -141,7 +141,7 @@ class Optimizer:
             for index, group in enumerate(self.param_groups):
                 cohorts = defaultdict(list)
                 for param in group["params"]:
-                    if param.grad is not None:
+                    if param in had:
                         cohorts[self.state[param].get("step", 0), param.device, state_dtype(param)].append(param)
                 for (step, _, _), params in cohorts.items():
                     if skip is None and not isinstance(step, Tensor):
@@ -169,12 +169,29 @@ class Optimizer:
         _internal.note_settings(self.param_groups[index])
         coefficients = _internal.fresh_scalars(advance, params[0].device, state_dtype(params[0]))
         _internal.guard("an optimizer's options", lambda: (in_step(), self._variant(self.param_groups[index])))
-        changed = list(params)
+        return self._update_all(params, self.param_groups[index], coefficients)
+
+    def _update_all(self, params: list[Tensor], group: Group, coefficients: Sequence[Tensor]) -> list[Tensor]:
+        """`_update` for each. A recipe is faster but adds no state, so it serves only states that lack nothing."""
+
+        def update(param: Tensor, grad: Tensor, *others: Tensor) -> None:
+            stand_ins = dict(zip(kept, others, strict=False))
+            self._update(param, grad, state | stand_ins, group, others[len(kept) :])
+
+        rule: tuple[object, ...] = type(self), self._variant(group)
+        changed, complete = list(params), set()
         for param in params:
             state, grad = self.state[param], param.grad
             assert grad is not None
-            self._update(param, grad, state, self.param_groups[index], coefficients)
-            changed += [value for value in state.values() if isinstance(value, Tensor)]
+            kept = _tensors_in(state)
+            kind = tuple(state), tuple(kept)
+            if kind in complete:
+                _internal.update_by_recipe((rule, kind), update, [param, grad, *kept.values(), *coefficients])
+            else:
+                self._update(param, grad, state, group, coefficients)
+                kept = _tensors_in(state)
+                complete.add((tuple(state), tuple(kept)))
+            changed += kept.values()
         return changed
 
     def _step_cohort_unless(self, skip: Tensor | None, index: int, params: list[Tensor]) -> list[Tensor]:
@@ -264,6 +281,10 @@ class Optimizer:
 def state_dtype(param: Tensor) -> lg.dtype:
     """Running averages of a half-precision parameter are float32, since squared gradients vanish in float16."""
     return lg.float32 if param.dtype in (lg.float16, lg.bfloat16) else param.dtype
+
+
+def _tensors_in(state: State) -> dict[str, Tensor]:
+    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
 def is_unused(state: State, name: str) -> Tensor | None:

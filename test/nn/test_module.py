@@ -1,4 +1,5 @@
 import copy
+import gc
 from collections import OrderedDict
 
 import numpy as np
@@ -216,3 +217,14 @@ def test_a_buffer_registers_itself_when_it_is_assigned():
         assert [name for name, _ in each.named_buffers()] == ["kept", "scratch"] and not list(each.parameters())
         assert {name: value.tolist() for name, value in each.state_dict().items()} == {"kept": [2, 2]}
         assert each.scratch.dtype is lg.float16
+
+
+def test_a_forward_pass_collects_rarely_and_leaves_the_collector_as_it_was():
+    class Failing(nn.Module):
+        def forward(self, x):
+            raise ValueError(gc.get_threshold()[0])
+
+    before = gc.get_threshold()
+    with pytest.raises(ValueError) as caught:
+        nn.Sequential(Failing())(None)
+    assert caught.value.args[0] > before[0] and gc.get_threshold() == before
