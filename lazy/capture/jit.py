@@ -27,7 +27,6 @@ from lazygrad.tensor.tape import mode
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
-PATIENCE = 10  # recordings in a row before a warning
 MOST_AT_ONCE = 16  # calls that `replay` makes one plan of
 
 
@@ -83,10 +82,10 @@ class _Jitted:
             if self.is_new_size(variant, tensors):
                 return result
         self.misses += 1
-        if self.misses == PATIENCE:
+        if self.misses == frontend.PATIENCE:
             name = getattr(self.function, "__name__", type(self.function).__name__)
             warnings.warn(
-                f"jit has recorded {name} {PATIENCE} times in a row, since {obstacle or cause}",
+                f"jit has recorded {name} {frontend.PATIENCE} times in a row, since {obstacle or cause}",
                 stacklevel=self.stacklevel,
             )
         return result

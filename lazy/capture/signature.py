@@ -69,10 +69,10 @@ def is_trainable(tensor: Tensor) -> bool:
 
 
 def signature(value: Any, tensors: list[Tensor]) -> Hashable:
-    """What a replay needs to be the same. The tensors that may differ are added to `tensors`."""
+    """What a replay needs to be the same. The tensors that may differ are added to `tensors`, which starts empty."""
     if type(value) is tuple and len(value) == 1 and isinstance(value[0], Tensor):  # the usual call, made quickly
-        return tuple, (), (_leaf_signature(tensors, value[0]),)
-    return fold(value, partial(_leaf_signature, tensors), _container_signature)
+        return tuple, (), (_leaf_signature(tensors, {}, value[0]),)
+    return fold(value, partial(_leaf_signature, tensors, {}), _container_signature)
 
 
 def _container_signature(container: Any, items: list[Hashable]) -> Hashable:
@@ -103,15 +103,16 @@ def has_value_equality(value: Any) -> bool:
     return isinstance(value, Hashable) and (is_plain(value) or type(value).__eq__ is not object.__eq__)
 
 
-def _leaf_signature(tensors: list[Tensor], value: Any) -> Hashable:
+def _leaf_signature(tensors: list[Tensor], places: dict[int, int], value: Any) -> Hashable:
+    """`places` says where each of `tensors` is, by its id."""
     if isinstance(value, Tensor):
         if is_trainable(value):
             return _Same(value)
-        for i, earlier in enumerate(tensors):
-            if earlier is value:
-                return i
+        if id(value) in places:
+            return places[id(value)]
+        places[id(value)] = len(tensors)
         tensors.append(value)
-        attributes = tuple([(name, _exactly(each)) for name, each in vars(value).items()])
+        attributes = tuple([(name, _exactly(each)) for name, each in vars(value).items()]) if vars(value) else ()
         kind: type = type(value)
         return kind, value._shape, value._dtype, id(value._cell.device), value.requires_grad, attributes
     if is_plain(value):

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 Function = Callable[..., Any]
 Jitted = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # it takes the arguments and the keywords
 
+PATIENCE = 10  # calls in a row that `jit` does not replay, before it warns
+
 
 class Frontend(Protocol):
     module: type  # of its layers

@@ -25,7 +25,6 @@ from lazygrad.nn._torch.memory import NAME, holding, is_ours, shared, value_of
 from lazygrad.nn._torch.nesting import Structure, Walk, is_holder, together, write_back
 from lazygrad.nn._torch.optimizers import Rates, parameters_of
 
-PATIENCE = 10  # calls in a row that run as they are, before a warning
 _STATE = "PyTorch's modes and gradients"  # a keyword that no function has
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEPT = "kept"  # for a gradient that is still the tensor that it was
@@ -84,13 +83,13 @@ class _Arguments:
         self.kwargs = {place: self._passed(place, value) for place, value in kwargs.items()}
 
     def _passed(self, place: int | str, value: Any) -> Any:
-        if not any(map(_is_theirs, _internal.leaves(value))):
+        if not _is_theirs(value) and not any(map(_is_theirs, _internal.leaves(value))):
             return value
         met, leaves = len(self.walk.met), len(self.walk.leaves)
         self.structures[place] = structure = self.walk.apart(value)
         found = self.walk.leaves[leaves:]
         strides = tuple([_strides(leaf) for leaf in found if isinstance(leaf, torch.Tensor)])
-        classes = tuple(dict.fromkeys([type(each) for each in (value, *self.walk.met[met:])]))  # for their methods
+        classes = tuple(dict.fromkeys(map(type, (value, *self.walk.met[met:]))))  # for their methods
         return _Key((structure, strides)), classes, tuple(map(self._leaf, found))
 
     def _leaf(self, leaf: Any) -> Any:
@@ -164,9 +163,10 @@ class Jitted:
             with _internal.lock, self._rates.as_tensors():
                 return self._through_jit(arguments)
         self._plain_calls += 1
-        if self._plain_calls == PATIENCE:
+        if self._plain_calls == _internal.frontend.PATIENCE:
             name = getattr(self._function, "__name__", type(self._function).__name__)
-            warnings.warn(f"jit has not replayed {name} {PATIENCE} times in a row, since {refusal}", stacklevel=3)
+            times = f"{self._plain_calls} times in a row"
+            warnings.warn(f"jit has not replayed {name} {times}, since {refusal}", stacklevel=3)
         return self._function(*args, **kwargs)
 
     def _through_jit(self, arguments: _Arguments) -> Any:

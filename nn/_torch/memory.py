@@ -139,7 +139,7 @@ def empty(shape: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
 
 
 def is_ours(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == NAME
+    return tensor.device == DEVICE  # several times quicker than a look at its type
 
 
 def our_dtype(dtype: torch.dtype) -> lg.dtype:

@@ -32,6 +32,11 @@ def _is_holder_class(kind: Any) -> bool:
     return issubclass(kind, UserDict) or any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 
 
+@lru_cache(1024)
+def _is_opened(kind: Any) -> bool:
+    return issubclass(kind, (tuple, list, dict)) or _is_holder_class(kind)
+
+
 def _parts(container: Any) -> tuple[tuple[Hashable, ...], list[Any], dict[str, Any]]:
     """Its keys, its items and its attributes."""
     attributes = getattr(container, "__dict__", {})
@@ -67,7 +72,7 @@ class Walk:
         self._places = {id(each): place for place, each in enumerate(known)}
 
     def apart(self, value: Any) -> Structure:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return _VALUE, kind, value
         if kind is float:
@@ -79,11 +84,11 @@ class Walk:
         elif not isinstance(value, tuple):  # equal tuples may or may not be one object
             self._places[id(value)] = len(self.met)
             self.met.append(value)
-        if not isinstance(value, (tuple, list, dict)) and not is_holder(value):
+        if not _is_opened(kind):
             self.leaves.append(value)
             return (_LEAF,)
         keys, items, attributes = _parts(value)
-        inside = tuple([self.apart(each) for each in (*items, *attributes.values())])
+        inside = tuple(map(self.apart, (*items, *attributes.values())))
         return _CONTAINER, kind, keys, tuple(attributes), inside
 
 

@@ -141,3 +141,24 @@ def test_torch_compile_works_and_says_to_use_jit(wgpu):
     for logits in (actual, expected):
         logits.square().mean().backward()
     assert_close(gradients(moved), gradients(model))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float64])
+def test_filled_tensors(dtype):
+    def run(device):
+        like = torch.arange(2, device=device)
+        made = [torch.full((2, 3), value, dtype=dtype, device=device) for value in (True, 7, 0.1)]
+        made += [make((2, 3), dtype=dtype, device=device) for make in (torch.ones, torch.zeros)]
+        made += [like.new_full((2, 3), 2.5, dtype=dtype), like.new_ones((2, 3), dtype=dtype), like.new_zeros((2, 3))]
+        for each in made:
+            each[0, 1] = 0  # its elements must not be one
+        return made, [each.stride() for each in made], like.new_ones(1, device="cpu").is_cpu
+
+    assert_same_on_both(run, 0)
+
+
+def test_filled_tensors_refuse_what_the_cpu_does(wgpu):
+    with pytest.raises(RuntimeError, match="overflow"):
+        torch.full((2,), 300, dtype=torch.int8, device=wgpu)
+    with pytest.raises(RuntimeError, match="cannot make a tensor"):
+        torch.ones(-1, device=wgpu)

@@ -11,7 +11,7 @@ import torch
 import lazygrad as lg
 from lazygrad import Tensor
 from lazygrad.nn._torch import layouts, memory, transfer
-from lazygrad.nn._torch.dispatch import KERNELS, implement, implements, kernel, named, ours, store
+from lazygrad.nn._torch.dispatch import KERNELS, Function, implement, implements, kernel, named, ours, store
 from lazygrad.nn._torch.fallback import on_cpu
 from lazygrad.nn._torch.layouts import Sizes
 from lazygrad.nn._torch.memory import CPU_KEYS, NAME, OUR_DTYPES, Storage, holding, is_ours, our_dtype
@@ -58,9 +58,35 @@ def empty(size: Sequence[int], memory_format: Any = None, **options: Any) -> tor
     return empty_strided(size, _strides(tuple(size), memory_format), **options)
 
 
-@kernel("_efficientzerotensor")
-def zero_tensor(size: Sequence[int], **options: Any) -> torch.Tensor:
-    return torch.zeros(size, **options)
+@kernel("full")
+def full(size: Sequence[int], value: Any, dtype: Any = None, device: Any = None, **hints: Any) -> torch.Tensor:
+    """PyTorch would fill an empty tensor, which takes twice as long."""
+    number = torch.full((), value, dtype=dtype, device="cpu")  # by PyTorch's rules for dtypes and overflow
+    if number.dtype not in OUR_DTYPES or min(size, default=0) < 0:
+        return empty(size, dtype=number.dtype, device=device).fill_(value)
+    _need_first(device)
+    return holding(transfer.uploaded(number).expand(tuple(size)).clone())
+
+
+@kernel("ones")
+def ones(size: Sequence[int], dtype: Any = None, **options: Any) -> torch.Tensor:
+    return full(size, 1, dtype or torch.get_default_dtype(), **options)
+
+
+@kernel("zeros _efficientzerotensor")
+def zeros(size: Sequence[int], **options: Any) -> torch.Tensor:
+    return empty(size, **options)  # which holds zeros here
+
+
+def _new(make: Function) -> Function:
+    def new(like: torch.Tensor, *args: Any, dtype: Any = None, device: Any = None, **options: Any) -> torch.Tensor:
+        return make(*args, dtype=dtype or like.dtype, device=device or like.device, **options)
+
+    return new
+
+
+for _name in ("full", "ones", "zeros"):
+    kernel(f"new_{_name}")(_new(named(_name)))
 
 
 def _strides_like(tensor: torch.Tensor, memory_format: torch.memory_format | None) -> Sizes:
