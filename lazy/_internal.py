@@ -118,6 +118,11 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor._viewed(Reshape(shape))
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor._root()
+
+
 def storage_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that show the same elements in the same places, as tied weights do."""
     views = tensor._views
@@ -131,6 +136,13 @@ def watch(module: object) -> Callable[[], bool]:
     from lazygrad.capture.snapshot import Snapshot
 
     return Snapshot(module).holds
+
+
+def array_state(array: object) -> Hashable:
+    """What `jit` compares to tell whether a numpy array has changed."""
+    from lazygrad.capture.readers import array_state
+
+    return array_state(array)
 
 
 def web_bundle(names: Mapping[str, Tensor]) -> Bundle:

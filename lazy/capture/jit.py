@@ -30,6 +30,10 @@ Result = TypeVar("Result")
 MOST_AT_ONCE = 16  # calls that `replay` makes one plan of
 
 
+def _key(args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    return signature((args, kwargs) if kwargs else args, tensors), bool(kwargs), mode.enabled, mode.autocast
+
+
 def _replay(variants: list[Variant], tensors: list[Tensor], times: int = 1) -> tuple[Any, list[Tensor]] | None:
     for guards, recording, layout in variants:
         outputs = recording.replay(tensors, times) if guards.hold() else None
@@ -50,21 +54,20 @@ class _Jitted:
         self.missed_sizes: set[Hashable] = set()
         self.last_arguments: dict[str, Hashable] = {}
 
-    def replay_at_once(self, args: tuple[Any, ...], times: int) -> tuple[Any, list[Tensor]] | None:
-        """So many calls as one plan, or None if they must be made one by one."""
+    def replay_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any], times: int) -> tuple[Any] | None:
         tensors: list[Tensor] = []
-        key = signature(args, tensors), False, mode.enabled, mode.autocast
+        key = _key(args, kwargs, tensors)
         if tensors or watching.watcher is not None:
             return None
         with lock:
-            return _replay(self.kept.get(key), [], times)
+            replayed = _replay(self.kept.get(key), [], times)
+        return None if replayed is None else (filled(*replayed),)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if watching.watcher is not None:
             return self.function(*args, **kwargs)
         tensors: list[Tensor] = []
-        shapes = signature((args, kwargs) if kwargs else args, tensors)
-        key = shapes, bool(kwargs), mode.enabled, mode.autocast
+        key = _key(args, kwargs, tensors)
         with lock:
             variants = self.kept.signatures.get(key) or self.kept.get(key)  # the first is a shortcut for fixed shapes
             replayed = _replay(variants, tensors)
@@ -140,7 +143,8 @@ class _Jitted:
 
 
 # Values are weak too, since one may lead back to its key, as after `self.step = jit(self._step)`.
-_jitted_of: weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[_Jitted]] = weakref.WeakKeyDictionary()
+_jitted_of: weakref.WeakKeyDictionary[Callable[..., Any], weakref.ref[Callable[[], frontend.Jitted]]]
+_jitted_of = weakref.WeakKeyDictionary()
 
 
 def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -152,14 +156,17 @@ def jit(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """
     if not callable(function):
         raise TypeError(f"jit: needs a function or a module, not {type(function).__name__}")
-    jitted, adapted = _Jitted(function), None
+    own, adapted = _Jitted(function), None
+
+    def jitted() -> frontend.Jitted:
+        nonlocal adapted
+        if adapted is None and frontend.current is not None:  # which may come after the function is defined
+            adapted = frontend.current.jitted(function, lambda ours: _Jitted(ours, stacklevel=5))
+        return own if adapted is None else adapted
 
     @functools.wraps(function, updated=())
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        nonlocal adapted
-        if adapted is None and frontend.current is not None:  # which may come after the function is defined
-            adapted = frontend.current.jitted(function, lambda ours: _Jitted(ours, stacklevel=5).call)
-        result: Result = jitted.call(args, kwargs) if adapted is None else adapted(args, kwargs)
+        result: Result = jitted().call(args, kwargs)
         return result
 
     _jitted_of[call] = weakref.ref(jitted)
@@ -170,7 +177,7 @@ def replay(function: Callable[[], Result], times: int) -> Result:
     """Call a jitted function or method with no arguments `times` times, and give the last result.
 
     On a GPU the calls go to the device together, and cost the host little more than one. They are made one by one if
-    the function draws random numbers, computes gradients or steps an optimizer, or after `torch_device` was called.
+    the function draws random numbers, computes gradients or steps an optimizer.
     """
     if isinstance(times, bool) or not isinstance(times, Integral):
         raise TypeError(f"replay: times must be an integer, not {type(times).__name__}")
@@ -183,8 +190,8 @@ def replay(function: Callable[[], Result], times: int) -> Result:
         raise TypeError(f"replay: needs a function that `jit` returned, not {function!r}")
     while True:
         count = min(1 << times.bit_length() - 1, MOST_AT_ONCE)  # a power of two, so that few plans are made
-        replayed = jitted.replay_at_once(args, count) if count > 1 else None
-        result: Result = function() if replayed is None else filled(*replayed)
+        replayed = jitted().replay_at_once(args, {}, count) if count > 1 else None
+        result: Result = function() if replayed is None else replayed[0]
         times -= 1 if replayed is None else count
         if not times:
             return result

@@ -6,6 +6,7 @@ import gc
 import operator
 import random
 import weakref
+import zlib
 from collections.abc import Collection
 from contextvars import ContextVar
 from types import CellType
@@ -16,7 +17,7 @@ import numpy as np
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.nested import leaves
 
-MAX_ARRAY_BYTES, SAMPLE = 1 << 20, 1024  # of a larger array, that many elements are compared
+MAX_ARRAY_BYTES = 1 << 20  # of a larger array, a checksum is kept instead of a copy
 MAX_CACHED = 64  # a larger cache is taken to hold only what its function computes
 
 MISSING = object()
@@ -67,8 +68,11 @@ def has_entries(container: Collection[Any], entries: tuple[Any, ...]) -> bool:
 
 def array_state(value: Any) -> tuple[Any, ...]:
     array = np.asarray(value)
-    part = array if array.nbytes <= MAX_ARRAY_BYTES else array.flat[:: array.size // SAMPLE + 1]
-    return array.shape, array.dtype.str, part.tobytes()
+    if array.nbytes <= MAX_ARRAY_BYTES or array.dtype.hasobject:
+        return array.shape, array.dtype.str, array.tobytes()
+    if isinstance(value, np.memmap) and value.mode == "r" and value.filename is not None:
+        return array.shape, array.dtype.str  # nothing here can write it, and it may be larger than memory
+    return array.shape, array.dtype.str, zlib.crc32(array.ravel().view(np.uint8).data)
 
 
 def tensor_state(reference: weakref.ref[Tensor]) -> tuple[Any, ...] | None:

@@ -6,9 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 Function = Callable[..., Any]
-Jitted = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # it takes the arguments and the keywords
 
 PATIENCE = 10  # calls in a row that `jit` does not replay, before it warns
+
+
+class Jitted(Protocol):
+    """A function with its recordings."""
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def replay_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any], times: int) -> tuple[Any] | None:
+        """The last result of so many calls as one plan, or None if they must be made one by one."""
 
 
 class Frontend(Protocol):

@@ -9,15 +9,14 @@ from itertools import compress, repeat
 from operator import attrgetter, call, is_, not_
 from typing import Any
 
+import numpy as np
 import torch
 
 import lazygrad as lg
-from lazygrad import Tensor
+from lazygrad import Tensor, _internal
 from lazygrad.nn._torch.dispatch import Function
 from lazygrad.nn._torch.jit import Jitted, tracing
 from lazygrad.nn._torch.memory import NAME, holding, is_ours, value_of
-
-MOST_BYTES = 1 << 20  # of a larger tensor on the CPU, only PyTorch's count of writes is compared
 
 # No two storages ever get the same address, so that tells when a tensor is given other data.
 _FACTS = (*map(attrgetter, ("grad_fn", "requires_grad", "shape")), torch.Tensor.stride, torch.Tensor.data_ptr)
@@ -37,7 +36,7 @@ class PyTorch:
             raise RuntimeError(f"a PyTorch tensor is on {value.device}: move it with .to(lazygrad.torch_device())")
         return value_of(value)
 
-    def jitted(self, function: Function, jit: Callable[[Function], Function]) -> Function:
+    def jitted(self, function: Function, jit: Callable[[Function], _internal.frontend.Jitted]) -> Jitted:
         return Jitted(function, jit)
 
     def exportable(self, function: Function) -> Function:
@@ -89,10 +88,13 @@ def _random_state(generator: torch.Generator) -> bytes:
 
 
 def _contents(reference: weakref.ref[torch.Tensor]) -> object:
+    """PyTorch's count of writes would miss those through numpy or `data`."""
     tensor = reference()
-    if tensor is None or tensor.layout is not torch.strided:
+    if tensor is None:
         return None
-    facts = tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), tensor.is_inference() or tensor._version
-    if tensor.nbytes > MOST_BYTES:
-        return facts
-    return facts, tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        return object()  # it cannot be compared, so it counts as changed
+    values = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    octets = values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+    # `numpy()` would forbid any later `resize_`.
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype, _internal.array_state(np.from_dlpack(octets))

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -136,12 +136,17 @@ class _Layout:
     """How to make a result, and the gradients, from the tensors that a replay gives."""
 
     structure: Structure
-    strides: list[Sizes | bool | None]  # for each leaf: False if it is not one of PyTorch's tensors
+    strides: list[Sizes | Literal[False] | None]  # for each leaf: False if it is not one of PyTorch's tensors
     written: list[int]  # places among what the arguments' walk met, and then among the parameters
+
+    def result(self, leaves: list[Any], arguments: _Arguments) -> Any:
+        pairs = zip(leaves, self.strides, strict=True)
+        tensors = [leaf if strides is False else holding(leaf, strides) for leaf, strides in pairs]
+        return together(self.structure, iter(tensors), list(arguments.walk.met))
 
 
 class Jitted:
-    def __init__(self, function: Function, jit: Callable[[Function], Function]) -> None:
+    def __init__(self, function: Function, jit: Callable[[Function], _internal.frontend.Jitted]) -> None:
         self._function = function
         self._recorded = jit(functools.wraps(function, updated=())(lambda *args, **kwargs: self._run(args, kwargs)))
         self._parameters: list[weakref.ref[torch.Tensor]] = []  # those whose gradients the function sets or uses
@@ -153,7 +158,7 @@ class Jitted:
         self._arguments: _Arguments | None = None
         self._own_result: list[Any] = []  # if no replay could give it
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _internal.is_recording():
             return self._function(*args, **kwargs)
         arguments = _Arguments(args, kwargs)
@@ -169,6 +174,17 @@ class Jitted:
             warnings.warn(f"jit has not replayed {name} {times}, since {refusal}", stacklevel=3)
         return self._function(*args, **kwargs)
 
+    def replay_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any], times: int) -> tuple[Any] | None:
+        arguments = _Arguments(args, kwargs)
+        if arguments.refusal or self._parameters or self._new_parameters:  # gradients come out after each call
+            return None
+        state: Any = _Key(_modes()), []
+        replayed = self._recorded.replay_at_once(arguments.args, arguments.kwargs | {_STATE: state}, times)
+        if replayed is None:
+            return None
+        layout, leaves, _ = replayed[0]
+        return (layout.result(leaves, arguments),)
+
     def _through_jit(self, arguments: _Arguments) -> Any:
         self._parameters += [reference for reference in self._new_parameters if reference() is not None]
         self._new_parameters = []
@@ -179,7 +195,7 @@ class Jitted:
         _set_grads(parameters, [None] * len(parameters))  # or guards would take each new gradient for a change
         self._arguments = arguments
         try:
-            layout, leaves, grads = self._recorded(arguments.args, arguments.kwargs | {_STATE: state})
+            layout, leaves, grads = self._recorded.call(arguments.args, arguments.kwargs | {_STATE: state})
             after = [old if new is _KEPT else _holding(new) for old, new in zip(before, grads, strict=True)]
         finally:
             self._arguments, own_result, self._own_result = None, self._own_result, []
@@ -189,9 +205,7 @@ class Jitted:
         if layout.written:  # so that PyTorch refuses a backward pass that needs their old values
             tensors = [*arguments.walk.met, *parameters]
             torch.autograd.graph.increment_version([tensors[i] for i in layout.written if tensors[i] is not None])
-        pairs = zip(leaves, layout.strides, strict=True)
-        tensors = [leaf if strides is False else holding(leaf, strides) for leaf, strides in pairs]
-        return together(layout.structure, iter(tensors), list(arguments.walk.met))
+        return layout.result(leaves, arguments)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What our `jit` records."""
@@ -226,7 +240,7 @@ class Jitted:
             _internal.guard(refusal, object)
             self._own_result.append(together(structure, iter(walk.leaves), list(arguments.walk.met)))
             return None, [], new_grads
-        strides = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
+        strides: list[Any] = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
         leaves = [_value(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in walk.leaves]
         return _Layout(structure, strides, written), leaves, new_grads
 

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from support.dry_run import dry_device
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -297,6 +298,38 @@ def test_what_lives_on_the_cpu_is_never_frozen(wgpu):
     for draw in (lambda: torch.rand(1).to(wgpu), lambda: torch.rand(1, device=wgpu, generator=generator)):
         jitted = lg.jit(draw)
         assert len({jitted().item() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("count", [4, 300_000])
+@pytest.mark.parametrize("alias", [torch.Tensor.numpy, lambda table: table.data], ids=["numpy", "data"])
+def test_a_write_on_the_cpu_that_pytorch_does_not_count(alias, count, wgpu, recordings):
+    table = torch.zeros(count)
+    total = lg.jit(lambda: table.to(wgpu).sum())
+    assert total().item() == total().item() == 0 and len(recordings) == 1
+    alias(table)[1] = 5
+    assert total().item() == 5
+
+
+@pytest.mark.parametrize("library", [torch, lg], ids=["theirs", "ours"])
+def test_replay_makes_its_calls_at_once(library, wgpu, adapter):
+    def stepper():
+        state = torch.arange(3.0, device=wgpu) if library is torch else lg.arange(3.0)
+        return lg.jit(lambda: {"sum": state.mul_(2).sum()})
+
+    lg.set_default_device("wgpu")
+    step = stepper()
+    assert [lg.replay(step, 5)["sum"].item() for _ in range(2)] == [3 * 2**5, 3 * 2**10]
+    lg.set_default_device(dry_device())
+    step = stepper()
+    lg.replay(step, 17)
+    before = lg.stats().submits
+    assert isinstance(lg.replay(step, 16)["sum"], library.Tensor) and lg.stats().submits == before + 1
+
+
+def test_replay_of_a_step_accumulates_each_gradient(wgpu, device):
+    weight = torch.ones(2, device=wgpu, requires_grad=True)
+    lg.replay(lg.jit(lambda: (weight * 2).sum().backward()), 9)
+    assert weight.grad.tolist() == [18, 18]
 
 
 def test_dropout_draws_anew_and_follows_the_seed(wgpu, recordings):
