@@ -5,8 +5,8 @@ numbers; `jit` calls it again at each replay, so schedules work. `_update` appli
 one parameter with in-place ops.
 
 A `GradScaler` skips a step without the host knowing. So from a parameter's first step under one, its `state["step"]` is
-a 0-d tensor, which the parameters that have always stepped together share. The rule then runs on copies, and the
-device chooses between those and the old values.
+a 0-d tensor. Those of parameters that have always stepped together are views of one vector, which one op advances. The
+rule then runs on copies, and the device chooses between those and the old values.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ class Optimizer:
         return self._coefficients(group, 1)
 
     def _counted(self, coefficients: Sequence[Tensor], step: Tensor) -> Sequence[Tensor]:
-        """Make those into what `_coefficients` would give for update number `step`."""
+        """Make those into what `_coefficients` would give for update number `step`, for a vector of steps."""
         return coefficients
 
     def _update(self, param: Tensor, grad: Tensor, state: State, group: Group, coefficients: Sequence[Tensor]) -> None:
@@ -142,12 +142,14 @@ class Optimizer:
                 cohorts = defaultdict(list)
                 for param in group["params"]:
                     if param.grad is not None:
-                        cohorts[self.state[param].get("step", 0), param.device, state_dtype(param)].append(param)
+                        cohorts[_cohort_of(self.state[param].get("step", 0)), param.device, state_dtype(param)].append(
+                            param
+                        )
                 for (step, _, _), params in cohorts.items():
-                    if skip is None and not isinstance(step, Tensor):
+                    if skip is None and step is not None and not isinstance(step, Tensor):
                         changed += self._step_cohort(index, params, advanced)
                     else:
-                        advanced.update(dict.fromkeys(params, step))
+                        advanced.update({param: self.state[param].get("step", 0) for param in params})
                         changed += self._step_cohort_unless(skip, index, params)
             _internal.realize_step(changed)
 
@@ -181,14 +183,15 @@ class Optimizer:
         """The same, with the count on the device."""
         device, dtype, group = params[0].device, state_dtype(params[0]), self.param_groups[index]
         skip = lg.zeros((), dtype=lg.bool, device=device) if skip is None else skip.to(device)
-        count = self._own_count(params)
-        before = count.clone()
+        counts = self._own_counts(params)
+        before = counts.clone()
         _internal.note_settings(group)
         numbers = _internal.fresh_scalars(lambda: self._uncounted_coefficients(self.param_groups[index]), device, dtype)
         _internal.guard("an optimizer's options", lambda: self._variant(self.param_groups[index]))
-        coefficients = self._counted(numbers, (count + 1).to(dtype))
-        changed = [count, skip]
-        for param in params:
+        for_all = self._counted(numbers, (counts + 1).to(dtype))
+        changed = [counts, skip]
+        for place, param in enumerate(params):
+            coefficients = [each[place] if each.ndim else each for each in for_all]
             state, grad = self.state[param], param.grad
             assert grad is not None
             new_param = param.clone()
@@ -200,23 +203,25 @@ class Optimizer:
                     continue
                 if state.get(name) is None:
                     state[name] = lg.zeros_like(new)
-                    state[_MADE_AT] = state[_MADE_AT] | {name: before}
+                    state[_MADE_AT] = state[_MADE_AT] | {name: before[place]}
                 changed.append(state[name].copy_(lg.where(skip, state[name], new)))
-        count.add_(~skip)
+        counts.add_(~skip)
         return changed
 
-    def _own_count(self, params: list[Tensor]) -> Tensor:
-        """Give a cohort a count on its device that no other parameter shares."""
-        count: int | Tensor = self.state[params[0]].get("step", 0)
-        device = params[0].device
-        if not isinstance(count, Tensor):
-            count = lg.full((), count, dtype=lg.int32, device=device)
-        elif count.device != device or sum(state.get("step") is count for state in self.state.values()) > len(params):
-            count = count.to(device).clone()
-        for param in params:
-            self.state[param]["step"] = count
+    def _own_counts(self, params: list[Tensor]) -> Tensor:
+        """The vector on a cohort's device whose elements are its steps, and no other parameter's."""
+        steps, device = [self.state[param].get("step", 0) for param in params], params[0].device
+        counts = _cohort_of(steps[0])
+        if isinstance(counts, Tensor) and counts.device == device and _are_elements(steps, counts):
+            return counts
+        if isinstance(steps[0], Tensor):
+            counts = lg.stack([step.reshape(()).to(device, lg.int32) for step in steps])
+        else:
+            counts = lg.full((len(params),), steps[0], dtype=lg.int32, device=device)
+        for place, param in enumerate(params):
+            self.state[param]["step"] = counts[place]
             self.state[param].setdefault(_MADE_AT, {})
-        return count
+        return counts
 
     # Saving and loading
 
@@ -264,6 +269,19 @@ class Optimizer:
 def state_dtype(param: Tensor) -> lg.dtype:
     """Running averages of a half-precision parameter are float32, since squared gradients vanish in float16."""
     return lg.float32 if param.dtype in (lg.float16, lg.bfloat16) else param.dtype
+
+
+def _cohort_of(step: int | Tensor) -> int | Tensor | None:
+    """What parameters that step together have in common: a count, or a vector of them. None for a lone tensor."""
+    if not isinstance(step, Tensor):
+        return step
+    base = _internal.base_of(step)
+    return base if base.ndim == 1 and base is not step else None
+
+
+def _are_elements(steps: list[Tensor], counts: Tensor) -> bool:
+    elements = [counts[place] for place in range(len(counts))]
+    return list(map(_internal.storage_key, steps)) == list(map(_internal.storage_key, elements))
 
 
 def is_unused(state: State, name: str) -> Tensor | None:

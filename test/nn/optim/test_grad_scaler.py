@@ -207,7 +207,8 @@ def test_scaling_costs_one_reduction_of_each_gradient_and_no_copy():
             update()
         costs.append((len(backend.launched), lg.stats().bytes_peak - before))
     (plain_kernels, _), (kernels, extra_bytes) = costs
-    assert kernels <= plain_kernels + 2 * len(weights) + 1, costs  # a reduction of this size is two kernels
+    # A reduction of this size is two kernels. The scale and the vector of counts each have one more.
+    assert kernels <= plain_kernels + 2 * len(weights) + 2, costs
     assert extra_bytes < weights[0].nbytes
 
 
@@ -245,6 +246,35 @@ def test_steps_with_and_without_the_scaler_may_be_mixed(torch, name):
         return [{"a": a.tolist(), "b": b.tolist()}]
 
     assert_close(run(lg, lg.jit), run(torch, lambda f: f))
+
+
+@with_and_without_jit
+@pytest.mark.parametrize("name", ["AdamW", "RAdam", "NAdam"])
+def test_each_parameter_has_a_count_of_its_own(torch, name, wrap):
+    def run(lib, wrap):
+        parts = a, b, optimizer, _ = setup(lib, name)
+        step, states = wrap(stepper(*parts)), []
+        for number in range(8):
+            step(lib.tensor(1.0))
+            if number == 3:
+                optimizer.state[b]["step"].add_(20)
+            if number == 5:
+                optimizer.state[a]["step"], optimizer.state[b]["step"] = (optimizer.state[p]["step"] for p in (b, a))
+            states.append(snapshot(*parts))
+        return states
+
+    assert_close(run(lg, wrap), run(torch, lambda f: f))
+
+
+def test_parameters_of_one_shape_share_their_kernels():
+    lg.set_default_device(dry_device())
+    weights = [lg.nn.Parameter(lg.ones(512).realize()) for _ in range(100)]
+    optimizer, scaler = lg.optim.AdamW(weights), lg.GradScaler()
+    for _ in range(3):
+        scaler.scale(sum(weights).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert lg.stats().compiles < len(weights) / 2  # so the place of a count is not in their source
 
 
 def test_an_optimizer_with_its_own_step_is_not_called_after_an_overflow():
