@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from lazygrad.tensor.promotion import NO_COMPLEX
@@ -64,33 +67,65 @@ def lookup(module: str, public_name: str | None = None) -> Callable[[str], Any]:
     return refuse
 
 
-class AbsentMember:
+class _AbsentMember:
     """One of the better known members of PyTorch's tensors. A `__getattr__` would slow every other attribute."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def __get__(self, instance: object, owner: type | None = None) -> AbsentMember:
-        if instance is None:  # whatever `dir` lists for a class can be read from it
-            return self
-        raise AttributeError(f"'Tensor' object has no attribute {self.name!r}{advice(self.name)}")
+    def __get__(self, instance: object, owner: type) -> Any:
+        later_bases = super(AbsentMembers, owner if instance is None else instance)
+        if hasattr(later_bases, self.name):  # a user's mixin has it
+            return getattr(later_bases, self.name)
+        subject = f"type object {owner.__name__!r}" if instance is None else f"{owner.__name__!r} object"
+        raise AttributeError(f"{subject} has no attribute {self.name!r}{advice(self.name)}")
+
+
+class _Unlisted(type):
+    """`dir` lists what each base's `__dict__` shows, and whatever it lists must be there to read."""
+
+    @property  # type: ignore[misc]
+    def __dict__(cls) -> dict[str, Any]:  # type: ignore[override]
+        return {}
+
+
+class AbsentMembers(metaclass=_Unlisted):
+    __slots__ = ()
+
+
+def _present(self: object) -> list[str]:
+    """A release has had this method, so it stays."""
+    return list(object.__dir__(self))
 
 
 def explain_absent_members(cls: type) -> None:
-    absent = {name: AbsentMember(name) for name in _TENSOR_MEMBERS.split() if not hasattr(cls, name)}
+    """The base is added afterwards, so that `cls` does not get its metaclass, which would clash with a user's."""
+    for name in _TENSOR_MEMBERS.split():
+        setattr(AbsentMembers, name, _AbsentMember(name))
+    cls.__bases__ = (AbsentMembers,)
+    cls.__dir__ = _present  # type: ignore[method-assign, assignment]
 
-    def present(self: object) -> list[str]:
-        return [name for name in object.__dir__(self) if name not in absent or hasattr(self, name)]
 
-    for name, member in (absent | {"__dir__": present}).items():
-        setattr(cls, name, member)
+def _import_steps() -> set[str]:
+    """The functions of the import system that have led to the caller."""
+    frames = [frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe(2)), 8)]
+    inside = itertools.takewhile(lambda frame: "importlib._bootstrap" in frame.f_code.co_filename, frames)
+    return {frame.f_code.co_name for frame in inside}
 
 
 class Finder(MetaPathFinder):
-    """Python asks it last, so only for what does not exist."""
+    """Python asks it after its own finders, so only for what does not exist."""
 
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
+    def find_spec(self, fullname: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         module, _, name = fullname.rpartition(".")
-        if module.partition(".")[0] == "lazygrad" and not name.startswith("_"):
-            # With the module's name attached, `from ... import` would drop this error too.
-            raise ModuleNotFoundError(f"cannot import {name!r} from {module!r}{advice(name)}")
+        if module.partition(".")[0] != "lazygrad" or name.startswith("_"):
+            return None
+        steps = _import_steps()
+        if "_find_and_load" not in steps:
+            return None  # a program only asks whether it exists, as with `importlib.util.find_spec`
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(fullname, path, target)) is not None:
+                return spec
+        # With the module's name attached, `from ... import` would drop this error.
+        attached = None if "_handle_fromlist" in steps else fullname
+        raise ModuleNotFoundError(f"cannot import {name!r} from {module!r}{advice(name)}", name=attached)

@@ -1,7 +1,9 @@
 """Modules import as PyTorch's do, and show only what is public."""
 
-import importlib
+import importlib.metadata
+import importlib.util
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,37 @@ def test_a_member_that_is_absent_is_not_listed_and_can_be_set():
     assert not hasattr(x, "real") and "real" not in dir(x)
     x.real = 2
     assert x.real == 2 and "real" in dir(x)
+
+
+def test_the_class_lacks_an_absent_member_too(monkeypatch):
+    class Determinant:
+        def det(self):
+            return "mine"
+
+    class Matrix(lg.Tensor, Determinant):
+        pass
+
+    for cls in (lg.Tensor, lg.nn.Parameter):
+        assert not hasattr(cls, "det") and all(hasattr(cls, name) for name in dir(cls))
+    assert Matrix.det is Determinant.det and object.__new__(Matrix).det() == "mine"
+    monkeypatch.setattr(lg.Tensor, "det", Determinant.det, raising=False)
+    assert lg.ones(1).det() == "mine"
+
+
+@pytest.mark.parametrize("name", ["lazygrad.fft", "lazygrad.nn.nothing"])
+def test_an_absent_module_is_missing_as_any_other_is(name, monkeypatch):
+    assert importlib.util.find_spec(name) is None
+    with pytest.raises(ModuleNotFoundError, match="torch_device") as caught:
+        importlib.import_module(name)
+    assert caught.value.name == name
+
+    class Plugin:
+        def find_spec(self, fullname, path, target=None):
+            raise LookupError(fullname)
+
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, Plugin()])
+    with pytest.raises(LookupError, match=name):  # a finder that comes after ours is still asked
+        importlib.import_module(name)
 
 
 def test_pytorchs_hints_change_nothing():

@@ -27,7 +27,12 @@ from lazygrad.tensor.views import LONG_CHAIN, View
 if TYPE_CHECKING:
     from lazygrad.gradients.methods import Methods
 else:
-    Methods = object  # the layers above import this file, so they add their methods afterwards
+
+    class Methods:
+        """The layers above import this file, so they add their methods afterwards."""
+
+        __slots__ = ()
+
 
 _new = object.__new__
 

@@ -19,7 +19,6 @@ from unittest import mock
 
 import lazygrad as lg
 from lazygrad import examples
-from lazygrad._absent import AbsentMember
 
 TESTS = Path(__file__).parent.parent
 RECORD = TESTS / "public_api.json"
@@ -66,7 +65,7 @@ def describe_class(name, cls, public=()):
             found[f"{name}.{member_name}"] = describe_call(function, not isinstance(member, staticmethod))
         elif isinstance(member, property):
             found[f"{name}.{member_name}"] = ["can be set"] * bool(member.fset)
-        elif not callable(function) and not isinstance(member, AbsentMember):
+        elif not callable(function):
             found[f"{name}.{member_name}"] = []
     return found
 
