@@ -6,7 +6,7 @@
 import pytest
 import torch
 from torch._decomp import decomposition_table
-from torch_device.op_samples import ON_CPU, RAISES, WRONG, check, name_of, op_db
+from torch_device.op_samples import ON_CPU, ON_DEVICE, RAISES, WRONG, check, name_of, op_db
 
 import lazygrad as lg
 
@@ -27,6 +27,12 @@ def test_samples(dtype, most, part, pytestconfig):
     ]
     assert not faults
     assert sum(outcome == ON_CPU for _, outcome, _, _ in outcomes) < len(outcomes) / 2
+
+
+@pytest.mark.parametrize("name", ["grid_sampler_3d"])
+def test_ops_beyond_the_core_that_need_no_cpu(name):
+    [op] = [op for op in op_db if op.name == name]
+    assert {outcome for outcome, _, _ in check(op, torch.float32, 8)} == {ON_DEVICE}
 
 
 def test_a_wrong_kernel_is_caught(monkeypatch):

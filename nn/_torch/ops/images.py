@@ -131,13 +131,13 @@ for _name, _mode in {
     implement(f"{_name}_backward", partial(_resample_backward, _forward), like_images)
 
 
-@implements("grid_sampler_2d")
+@implements("grid_sampler_2d grid_sampler_3d")
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
     modes, paddings = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
     return F.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
 
 
-@implements("grid_sampler_2d_backward")
+@implements("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sample_backward(gradient: Tensor, x: Tensor, grid: Tensor, *options: Any) -> Any:
     return gradients(lambda x, grid: grid_sample(x, grid, *options[:3]), gradient, [x, grid], [True, True])
 
