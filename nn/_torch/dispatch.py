@@ -28,6 +28,7 @@ Layout = Callable[[Sizes, Sequence[Any]], Sizes | None]
 aten = torch.ops.aten
 KERNELS: dict[Op, Function] = {}
 FUNCTIONS: dict[str, Function] = {}  # by the op's name
+FOR_COMPLEX: dict[Op, Function] = {}  # tried before the CPU, on PyTorch's tensors. One may give NotImplemented
 
 _PLAIN = frozenset((int, float, bool, str, type(None), torch.device, torch.layout, torch.memory_format))
 _TheirTensor = torch.Tensor
@@ -112,7 +113,8 @@ def _functional(op: Op, function: Function, layout: Layout | None) -> Function:
         try:
             result = call(function, args, kwargs)
         except NotImplementedError:
-            return on_cpu(op, args, kwargs)
+            result = FOR_COMPLEX[op](*args, **kwargs) if op in FOR_COMPLEX else NotImplemented
+            return on_cpu(op, args, kwargs) if result is NotImplemented else result
         return theirs(result, layout, args)
 
     return kernel

@@ -267,7 +267,10 @@ def _refusal(has_changed_containers: bool, random_state: torch.Tensor, results: 
     """Why a call that has just run could not be replayed, or None."""
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
     if has_changed_containers:
-        return "each call changes a container that it was given, as a cache that grows does. Use a static one"
+        return (
+            "each call changes a container that it was given, as a cache that grows or has a sliding window does. "
+            "Use a static one, with no such window"
+        )
     if not torch.equal(random_state, torch.get_rng_state()):
         return "it draws random numbers on the CPU. Draw them on the device"
     if any(_has_history(tensor, activity.freed) for tensor in tensors):

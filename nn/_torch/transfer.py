@@ -51,6 +51,17 @@ def to_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return _with_signs(values, tensor)
 
 
+def _pairs(tensor: torch.Tensor) -> Tensor:
+    """The real and imaginary part of each element, along a new last dimension."""
+    if not tensor.is_complex():
+        real = memory.value_of(tensor)
+        return lg.stack([real, lg.zeros_like(real)], -1)
+    if not tensor.is_conj():
+        return memory.value_of(torch.view_as_real(tensor))
+    real, imaginary = memory.value_of(torch.view_as_real(tensor.conj())).unbind(-1)
+    return lg.stack([real, -imaginary], -1)
+
+
 def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     """`target.copy_(source)`, where one of them or both are on the device."""
     if not isinstance(source, torch.Tensor):  # PyTorch hands over a number that it has wrapped as a number
@@ -62,7 +73,9 @@ def copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False)
         raise NotImplementedError("cannot copy from a meta tensor, which has no values: use to_empty()")
     if not (target.is_neg() or source.is_neg()):
         with suppress(NotImplementedError):
-            if is_ours(source):
+            if is_ours(source) and target.is_complex() and not target.is_conj():
+                memory.write(torch.view_as_real(target), _pairs(source))
+            elif is_ours(source):
                 memory.write(target, memory.value_of(source))
             else:
                 our_dtype(target.dtype)

@@ -98,6 +98,18 @@ ARCHITECTURES = {
     "longformer": ("LongformerForMaskedLM", ENCODER | TOKENS | {"attention_window": 4}, text),
     "gemma2": ("Gemma2ForCausalLM", DECODER | {"head_dim": 8, "sliding_window": 4}, text),
     "qwen3": ("Qwen3ForCausalLM", DECODER | {"head_dim": 8}, text),
+    "llama4": (
+        "Llama4ForCausalLM",
+        DECODER | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
+        text,
+    ),
+    "qwen3_next": (
+        "Qwen3NextForCausalLM",
+        DECODER | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+        text,
+    ),
     "bloom": ("BloomForCausalLM", TOKENS | {"hidden_size": 32, "n_layer": 2, "n_head": 4}, text),
     "mamba": ("MambaForCausalLM", TOKENS | {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4}, text),
     "convnext": ("ConvNextForImageClassification", {"hidden_sizes": [8, 8, 16, 16], "depths": [1, 1, 1, 1]}, pictures),

@@ -71,6 +71,17 @@ def test_one_recording_decodes_for_every_static_cache(wgpu, recordings):
     assert 0 < counts[0] == counts[2] <= 2
 
 
+def test_experts_are_replayed_in_the_form_that_reads_nothing(wgpu, recordings):
+    model, inputs = make("mixtral")
+    model, moved = twins(model)
+    moved.set_experts_implementation("batched_mm")
+    run = lg.jit(moved)
+    with torch.no_grad():
+        for tokens in [inputs["input_ids"].roll(shift) for shift in range(5)]:
+            assert_close(run(tokens.to(wgpu), use_cache=False).logits, model(tokens).logits, 1e-4)
+    assert len(recordings) <= 2
+
+
 def test_a_cache_that_grows_is_right_under_jit_and_warns(wgpu, recordings):
     model, moved = twins(make("llama", initializer_range=0.3)[0])
     moved.forward = lg.jit(moved.forward)

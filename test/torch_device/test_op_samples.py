@@ -29,7 +29,7 @@ def test_samples(dtype, most, part, pytestconfig):
     assert sum(outcome == ON_CPU for _, outcome, _, _ in outcomes) < len(outcomes) / 2
 
 
-@pytest.mark.parametrize("name", ["grid_sampler_3d"])
+@pytest.mark.parametrize("name", ["grid_sampler_3d", "linalg.solve_triangular"])
 def test_ops_beyond_the_core_that_need_no_cpu(name):
     [op] = [op for op in op_db if op.name == name]
     assert {outcome for outcome, _, _ in check(op, torch.float32, 8)} == {ON_DEVICE}

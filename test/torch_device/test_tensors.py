@@ -162,3 +162,32 @@ def test_filled_tensors_refuse_what_the_cpu_does(wgpu):
         torch.full((2,), 300, dtype=torch.int8, device=wgpu)
     with pytest.raises(RuntimeError, match="cannot make a tensor"):
         torch.ones(-1, device=wgpu)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, lg.jit], ids=["plain", "jit"])
+def test_a_rotary_embedding_in_complex_numbers_stays_on_the_device(wrap):
+    def rotated(x, angles):
+        x = x.clone().requires_grad_()
+        turns = torch.polar(torch.ones_like(angles), angles)
+        pairs = torch.view_as_complex(x.view(2, 3, 2, 2)).transpose(0, 1)
+        result = (pairs * turns[:, None] + turns[0].conj() + turns[1].conj_physical()) * 0.5j - angles[0]
+        parts = torch.view_as_real(result)
+        return parts.detach(), result.stride(), torch.autograd.grad(parts.sin().sum(), x)
+
+    def run(device):
+        function = rotated if device.type == "cpu" else wrap(rotated)
+        return [function(torch.randn(2, 3, 4).to(device), torch.randn(3, 2).to(device)) for _ in range(2)]
+
+    assert_same_on_both(run)
+
+
+@pytest.mark.parametrize("size", [1, 5, 64, 100])
+def test_triangular_systems(size):
+    def run(device):
+        matrix, right = (
+            (torch.randn(2, size, size) / size + torch.eye(size)).to(device),
+            torch.randn(size, 3).to(device),
+        )
+        return [torch.linalg.solve_triangular(matrix, right, upper=upper) for upper in (False, True)]
+
+    assert_same_on_both(run)
