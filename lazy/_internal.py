@@ -19,9 +19,10 @@ from lazygrad.functions.composites import (
     silu,
 )
 from lazygrad.functions.gathering import embedding, gathered, one_hot
-from lazygrad.functions.generator import default_generator
+from lazygrad.functions.generator import default_generator, draw_key
 from lazygrad.functions.padding import enlarged, pad, trimmed
 from lazygrad.functions.products import contract, linear
+from lazygrad.functions.random import dropped
 from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
 from lazygrad.graph.lock import lock, locked
@@ -85,6 +86,11 @@ def random_bookmark() -> Callable[[], object]:
 
     cell.fresh_scalars(note, float32)
     return partial(cell.fresh_scalars, rewind, float32)
+
+
+def drawn_dropout(p: float, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """A dropout that zeroes the same elements at each call."""
+    return partial(dropped, p=p, shape=shape, key=draw_key())
 
 
 def is_recording() -> bool:

@@ -5,7 +5,8 @@ gradients itself, so a view never reaches us: an op finds the elements of its op
 
     layouts, memory, transfer                   what a storage holds, and how it is read, written and copied
     dispatch, ops/, fallback                    the kernels: ours, then PyTorch's decompositions, and last the CPU
-    autograd, autocast, generators, optimizers  what training needs besides kernels
+    autograd, autocast, dropout                 what training needs besides kernels
+    generators, optimizers                      what surrounds PyTorch's own
     frontend, jit, nesting                      our tools on its tensors
     registration, patches                       how PyTorch is told of all this
 """

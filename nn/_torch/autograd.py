@@ -156,7 +156,7 @@ class WholeOp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
         try:
-            if torch.autograd.forward_ad._current_level >= 0 or not all(map(_is_plain, tensors)):
+            if not has_plain_tensors(tensors):
                 raise NotImplementedError
             if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]):
                 return _Whole.apply(self, kwargs, *args)
@@ -190,6 +190,11 @@ class WholeWithoutGradients(WholeOp):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op.decompose(*args, **kwargs) if torch.is_grad_enabled() else super().__call__(*args, **kwargs)
+
+
+def has_plain_tensors(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether an op on these may be one of ours, which knows nothing of forward derivatives or of wrappers."""
+    return torch.autograd.forward_ad._current_level < 0 and all(map(_is_plain, tensors))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

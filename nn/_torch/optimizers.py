@@ -18,6 +18,10 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (param for group in optimizer.param_groups for param in group["params"] if is_ours(param))
 
 
+def _is_pytorchs(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
 def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """A replay could not count steps on the host, so under `jit` an optimizer counts them on the device."""
     if this_thread.activity is None:
@@ -31,8 +35,25 @@ def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
                 state.update({key: x.to(param.device) for key, x in state.items() if isinstance(x, torch.Tensor)})
 
 
+def _pack_counts(states: list[dict[str, Any]]) -> None:
+    """Make the counts of steps the elements of one vector, which one kernel advances instead of one for each."""
+    states = [state for state in states if _is_lone_count(state.get("step"))]
+    if len(states) > 1 and len({state["step"].dtype for state in states}) == 1:
+        counts = torch.stack([state["step"] for state in states])
+        for place, state in enumerate(states):
+            state["step"] = counts[place]
+
+
+def _is_lone_count(step: Any) -> bool:
+    is_count = isinstance(step, torch.Tensor) and is_ours(step) and not step.ndim
+    return is_count and step.untyped_storage().nbytes() == step.itemsize
+
+
 def after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     """Compute the step, as our own optimizers do. Or it would stay pending, and the next would pile on top."""
+    if this_thread.activity is not None and _is_pytorchs(optimizer):
+        for group in optimizer.param_groups:
+            _pack_counts([optimizer.state[param] for param in group["params"] if param in optimizer.state])
     tensors = []
     for param in parameters_of(optimizer):
         tensors.append(param)
@@ -52,7 +73,7 @@ class Rates:
         self._known: weakref.WeakKeyDictionary[torch.optim.Optimizer, dict[int, Any]] = weakref.WeakKeyDictionary()
 
     def watch(self, optimizer: torch.optim.Optimizer) -> None:
-        if type(optimizer).__module__.startswith("torch.optim."):  # another may need a number
+        if _is_pytorchs(optimizer):  # another may need a number
             self._known.setdefault(optimizer, {})
 
     def _stand_ins(self) -> Iterator[tuple[dict[str, Any], torch.Tensor]]:

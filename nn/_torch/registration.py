@@ -13,6 +13,7 @@ import lazygrad as lg
 from lazygrad import _internal
 from lazygrad.nn._torch import autocast, autograd, fallback, ops, optimizers, patches, transfer  # noqa: F401
 from lazygrad.nn._torch.dispatch import KERNELS, named
+from lazygrad.nn._torch.dropout import native_dropout
 from lazygrad.nn._torch.frontend import PyTorch
 from lazygrad.nn._torch.memory import DEVICE, NAME
 
@@ -99,6 +100,8 @@ def _register_kernels() -> None:
     for whole in autograd.WHOLE_OPS:
         aten.impl(whole.op, whole, "PrivateUse1")
         aten.impl(whole.op, whole, "AutogradPrivateUse1")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        aten.impl("native_dropout", native_dropout, key)
     # Pinning is a hint, and a `DataLoader` would ask this device for memory that only C++ can give.
     aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     shallow_copy = named("_has_compatible_shallow_copy_type")

@@ -144,6 +144,34 @@ def test_torch_func():
     assert_same_on_both(per_example)
 
 
+def test_dropouts_derivatives_all_use_its_mask(wgpu):
+    x = torch.full((64,), 3.0, device=wgpu, requires_grad=True)
+    result, kept = torch.native_dropout(x, 0.5, True)
+    assert 0 < kept.sum() < 64 and torch.equal(result, kept * 6.0)
+    (first,) = torch.autograd.grad(result.square().sum(), x, create_graph=True)
+    (second,) = torch.autograd.grad(first.sum(), x, retain_graph=True)
+    (batch,) = torch.autograd.grad(result, x, torch.eye(64, device=wgpu), is_grads_batched=True)
+    assert torch.equal(first, kept * 24.0) and torch.equal(second, kept * 8.0) and torch.equal(batch, kept.diag() * 2.0)
+    for result, slope in (
+        torch.func.jvp(F.dropout, (x.detach(),), (torch.ones_like(x),)),
+        torch.func.vmap(torch.func.grad_and_value(F.dropout), randomness="different")(x.detach())[::-1],
+    ):
+        assert 0 < result.count_nonzero() < 64 and torch.equal(result, slope * 3)
+
+
+@pytest.mark.parametrize("places", [[0, 1, 2], [0, 1], [1, 2], [2, 0, 1], [0, 0, 1]])
+def test_an_op_on_a_list_of_one_vectors_elements(places):
+    def run(device):
+        vector = torch.arange(3.0, device=device)
+        elements = [vector[place] for place in places]
+        torch._foreach_add_(elements, 1)
+        torch._foreach_mul_(elements, torch.tensor(3.0, device=device))
+        torch._foreach_add_(elements, list(range(len(places))))
+        return vector
+
+    assert_same_on_both(run)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_dropout(reentrant, wgpu):
     def block(x):

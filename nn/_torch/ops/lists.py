@@ -27,6 +27,8 @@ def _for_each(op: Op, function: Function) -> Function:
         columns = [each if isinstance(each, list) else [each] * count for each in args]
         if not count or any(len(column) != count for column in columns) or not all(map(_is_plain, args[0])):
             return loop.call_boxed(memory.CPU_KEYS, *args, **kwargs)
+        if name.endswith("_") and (whole := _as_one_vector(args)) is not None:
+            columns = [[whole], *[[each] for each in args[1:]]]
         results = []
         for row in zip(*columns, strict=True):
             result = function(*map(ours, row), **kwargs)
@@ -39,6 +41,18 @@ def _for_each(op: Op, function: Function) -> Function:
         return results or None
 
     return apply
+
+
+def _as_one_vector(args: Sequence[Any]) -> torch.Tensor | None:
+    """If the op does the same to each of a vector's elements, as to the packed counts of an optimizer: that vector."""
+    tensors, storage = args[0], args[0][0].untyped_storage()
+    if any(isinstance(x, list) or (isinstance(x, torch.Tensor) and x.untyped_storage() is storage) for x in args[1:]):
+        return None
+    for place, tensor in enumerate(tensors):
+        is_element = not tensor.ndim and tensor.untyped_storage() is storage and tensor.storage_offset() == place
+        if not is_element or tensor.dtype is not tensors[0].dtype:
+            return None
+    return memory.tensor_on(storage, tensors[0].dtype, (len(tensors),), (1,))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -47,14 +47,6 @@ def randperm(count: int, *, generator: Any, out: torch.Tensor) -> torch.Tensor:
     return out
 
 
-@implements("native_dropout", like_first)
-def dropout(x: Tensor, p: float, training: bool | None) -> tuple[Tensor, Tensor]:
-    if training is False:
-        return x, lg.ones_like(x, dtype=lg.bool)
-    kept = lg.rand(x.shape, device=x.device) >= p
-    return dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0), kept
-
-
 @implements("native_dropout_backward", like_first)
 def dropout_backward(gradient: Tensor, kept: Tensor, scale: float) -> Tensor:
     return (wide(gradient) * kept * scale).to(lg.result_type(gradient, 1.0))
