@@ -19,9 +19,10 @@ from lazygrad.functions.composites import (
     silu,
 )
 from lazygrad.functions.gathering import embedding, gathered, one_hot
-from lazygrad.functions.generator import default_generator
+from lazygrad.functions.generator import default_generator, draw_key
 from lazygrad.functions.padding import enlarged, pad, trimmed
 from lazygrad.functions.products import contract, linear
+from lazygrad.functions.random import dropped
 from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
 from lazygrad.graph.lock import lock, locked
@@ -88,6 +89,11 @@ def random_bookmark() -> Callable[[], object]:
     return partial(cell.fresh_scalars, rewind, float32)
 
 
+def drawn_dropout(p: float, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    """A dropout that zeroes the same elements at each call."""
+    return partial(dropped, p=p, shape=shape, key=draw_key())
+
+
 def is_recording() -> bool:
     """Whether `jit` is recording, so that no value can be read."""
     return cell.watching.watcher is not None
@@ -119,6 +125,11 @@ def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor._viewed(Reshape(shape))
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor._root()
+
+
 def storage_key(tensor: Tensor) -> Hashable:
     """Equal for tensors that show the same elements in the same places, as tied weights do."""
     views = tensor._views
@@ -132,6 +143,13 @@ def watch(module: object) -> Callable[[], bool]:
     from lazygrad.capture.snapshot import Snapshot
 
     return Snapshot(module).holds
+
+
+def array_state(array: object) -> Hashable:
+    """What `jit` compares to tell whether a numpy array has changed."""
+    from lazygrad.capture.readers import array_state
+
+    return array_state(array)
 
 
 def web_bundle(names: Mapping[str, Tensor]) -> Bundle:

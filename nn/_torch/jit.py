@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -25,7 +25,6 @@ from lazygrad.nn._torch.memory import NAME, holding, is_ours, shared, value_of
 from lazygrad.nn._torch.nesting import Structure, Walk, is_holder, together, write_back
 from lazygrad.nn._torch.optimizers import Rates, parameters_of
 
-PATIENCE = 10  # calls in a row that run as they are, before a warning
 _STATE = "PyTorch's modes and gradients"  # a keyword that no function has
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _KEPT = "kept"  # for a gradient that is still the tensor that it was
@@ -84,13 +83,13 @@ class _Arguments:
         self.kwargs = {place: self._passed(place, value) for place, value in kwargs.items()}
 
     def _passed(self, place: int | str, value: Any) -> Any:
-        if not any(map(_is_theirs, _internal.leaves(value))):
+        if not _is_theirs(value) and not any(map(_is_theirs, _internal.leaves(value))):
             return value
         met, leaves = len(self.walk.met), len(self.walk.leaves)
         self.structures[place] = structure = self.walk.apart(value)
         found = self.walk.leaves[leaves:]
         strides = tuple([_strides(leaf) for leaf in found if isinstance(leaf, torch.Tensor)])
-        classes = tuple(dict.fromkeys([type(each) for each in (value, *self.walk.met[met:])]))  # for their methods
+        classes = tuple(dict.fromkeys(map(type, (value, *self.walk.met[met:]))))  # for their methods
         return _Key((structure, strides)), classes, tuple(map(self._leaf, found))
 
     def _leaf(self, leaf: Any) -> Any:
@@ -137,12 +136,17 @@ class _Layout:
     """How to make a result, and the gradients, from the tensors that a replay gives."""
 
     structure: Structure
-    strides: list[Sizes | bool | None]  # for each leaf: False if it is not one of PyTorch's tensors
+    strides: list[Sizes | Literal[False] | None]  # for each leaf: False if it is not one of PyTorch's tensors
     written: list[int]  # places among what the arguments' walk met, and then among the parameters
+
+    def result(self, leaves: list[Any], arguments: _Arguments) -> Any:
+        pairs = zip(leaves, self.strides, strict=True)
+        tensors = [leaf if strides is False else holding(leaf, strides) for leaf, strides in pairs]
+        return together(self.structure, iter(tensors), list(arguments.walk.met))
 
 
 class Jitted:
-    def __init__(self, function: Function, jit: Callable[[Function], Function]) -> None:
+    def __init__(self, function: Function, jit: Callable[[Function], _internal.frontend.Jitted]) -> None:
         self._function = function
         self._recorded = jit(functools.wraps(function, updated=())(lambda *args, **kwargs: self._run(args, kwargs)))
         self._parameters: list[weakref.ref[torch.Tensor]] = []  # those whose gradients the function sets or uses
@@ -154,7 +158,7 @@ class Jitted:
         self._arguments: _Arguments | None = None
         self._own_result: list[Any] = []  # if no replay could give it
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _internal.is_recording():
             return self._function(*args, **kwargs)
         arguments = _Arguments(args, kwargs)
@@ -164,10 +168,22 @@ class Jitted:
             with _internal.lock, self._rates.as_tensors():
                 return self._through_jit(arguments)
         self._plain_calls += 1
-        if self._plain_calls == PATIENCE:
+        if self._plain_calls == _internal.frontend.PATIENCE:
             name = getattr(self._function, "__name__", type(self._function).__name__)
-            warnings.warn(f"jit has not replayed {name} {PATIENCE} times in a row, since {refusal}", stacklevel=3)
+            times = f"{self._plain_calls} times in a row"
+            warnings.warn(f"jit has not replayed {name} {times}, since {refusal}", stacklevel=3)
         return self._function(*args, **kwargs)
+
+    def replay_at_once(self, args: tuple[Any, ...], kwargs: dict[str, Any], times: int) -> tuple[Any] | None:
+        arguments = _Arguments(args, kwargs)
+        if arguments.refusal or self._parameters or self._new_parameters:  # gradients come out after each call
+            return None
+        state: Any = _Key(_modes()), []
+        replayed = self._recorded.replay_at_once(arguments.args, arguments.kwargs | {_STATE: state}, times)
+        if replayed is None:
+            return None
+        layout, leaves, _ = replayed[0]
+        return (layout.result(leaves, arguments),)
 
     def _through_jit(self, arguments: _Arguments) -> Any:
         self._parameters += [reference for reference in self._new_parameters if reference() is not None]
@@ -179,7 +195,7 @@ class Jitted:
         _set_grads(parameters, [None] * len(parameters))  # or guards would take each new gradient for a change
         self._arguments = arguments
         try:
-            layout, leaves, grads = self._recorded(arguments.args, arguments.kwargs | {_STATE: state})
+            layout, leaves, grads = self._recorded.call(arguments.args, arguments.kwargs | {_STATE: state})
             after = [old if new is _KEPT else _holding(new) for old, new in zip(before, grads, strict=True)]
         finally:
             self._arguments, own_result, self._own_result = None, self._own_result, []
@@ -189,9 +205,7 @@ class Jitted:
         if layout.written:  # so that PyTorch refuses a backward pass that needs their old values
             tensors = [*arguments.walk.met, *parameters]
             torch.autograd.graph.increment_version([tensors[i] for i in layout.written if tensors[i] is not None])
-        pairs = zip(leaves, layout.strides, strict=True)
-        tensors = [leaf if strides is False else holding(leaf, strides) for leaf, strides in pairs]
-        return together(layout.structure, iter(tensors), list(arguments.walk.met))
+        return layout.result(leaves, arguments)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What our `jit` records."""
@@ -226,7 +240,7 @@ class Jitted:
             _internal.guard(refusal, object)
             self._own_result.append(together(structure, iter(walk.leaves), list(arguments.walk.met)))
             return None, [], new_grads
-        strides = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
+        strides: list[Any] = [_strides(leaf) if isinstance(leaf, torch.Tensor) else False for leaf in walk.leaves]
         leaves = [_value(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in walk.leaves]
         return _Layout(structure, strides, written), leaves, new_grads
 
@@ -253,7 +267,10 @@ def _refusal(has_changed_containers: bool, random_state: torch.Tensor, results: 
     """Why a call that has just run could not be replayed, or None."""
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
     if has_changed_containers:
-        return "each call changes a container that it was given, as a cache that grows does. Use a static one"
+        return (
+            "each call changes a container that it was given, as a cache that grows or has a sliding window does. "
+            "Use a static one, with no such window"
+        )
     if not torch.equal(random_state, torch.get_rng_state()):
         return "it draws random numbers on the CPU. Draw them on the device"
     if any(_has_history(tensor, activity.freed) for tensor in tensors):
