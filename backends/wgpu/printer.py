@@ -71,6 +71,8 @@ _PAIR_CASTS = {
     ("i32", "f64"): "f64_from_i64(i64_from_i32({0}))",
     ("u32", "f64"): "f64_from_i64(vec2<u32>({0}, 0u))",
 }
+# Their functions end by choosing between the result and a hidden NaN, which no compiler can reason across.
+_SELF_HIDING = (Op.MAX, Op.MIN, Op.EXP, Op.DIV)
 # Floats between these can be literals. Compilers disagree about those at the ends of the range.
 _SMALLEST, _LARGEST = 1.2e-38, 3.4e38
 # In place of the prelude's, with `Limits.packs_float16`. The zero keeps a compiler from undoing it with an unpack.
@@ -162,7 +164,7 @@ class _Printer(Printer):
         elif hides and _may_cancel(statement):
             args[0] = f"hidden({args[0]})"
         expression = self._expression(statement, result, args)
-        expression = f"hidden({expression})" if hides else expression
+        expression = f"hidden({expression})" if hides and statement.op not in _SELF_HIDING else expression
         return [*lines, f"let {result.name} = {expression};"]
 
     def act(self, statement: Statement, args: list[str]) -> list[str]:

@@ -37,8 +37,8 @@ CHEAP = 6  # work that is better done twice than stored
 MODEST = 24  # work that is better done twice than given a kernel, or much memory, of its own
 FAR_LARGER = 4  # times the size of anything that it loads
 PACKED = 0.75  # of its own bytes, in all that it loads
-SMALL = 8192  # elements
-FEW_LOADS = 3  # of a single number that is computed again wherever it is read
+TINY, SMALL = 16, 8192  # elements
+FEW_LOADS = 3  # of a tiny node that is computed again wherever it is read
 MAX_INLINED = 64  # nodes between two stored ones
 MAX_REORDERS = 6  # reshapes of a permute among them, each of which adds divisions
 MAX_PADS = 4  # slice updates that may be inlined on top of each other, as selects
@@ -129,7 +129,7 @@ def _is_small_and_scaled(node: Node, body: Inlined) -> bool:
 
 def _is_not_worth_a_kernel(node: Node, body: Inlined, cost: int) -> bool:
     """Small, cheap work is inlined however it is read, since storing it would take a launch of its own."""
-    if cost <= MODEST and node.size == 1:
+    if cost <= MODEST and _elements(node) <= TINY:
         return True
     reads_only_attention = all(load.op is Op.ATTENTION for load in body.loads)  # which has no epilogue to join
     return cost <= CHEAP and _elements(node) <= SMALL and reads_only_attention
@@ -277,7 +277,7 @@ class _Marker:
             return None  # such a product takes as long as its loads
         if node in self.held and self._is_worth_keeping(node, body, cost):
             return "a live tensor needs it"
-        if node.size == 1 and len(body.loads) > FEW_LOADS:
+        if _elements(node) <= TINY and len(body.loads) > FEW_LOADS:
             return "each of its readers would need all its buffers"
         if widens(node) or _is_not_worth_a_kernel(node, body, cost):
             return None

@@ -53,7 +53,7 @@ class _Steps:
     def __init__(self, model: LanguageModel, spec: Spec) -> None:
         self.cache = Cache(model, spec.cache, spec.batch, spec.capacity, spec.ragged)
         self.position = lg.zeros((), dtype=lg.int32, device=spec.cache.device)  # the slot of the newest token
-        # The token that follows slot i is in column i % RUN. Unlike a shift, that needs no second buffer.
+        # The token of slot i is in column i % RUN. Unlike a shift, that needs no second buffer.
         self.latest = lg.zeros(spec.batch, RUN, dtype=lg.int32, device=spec.cache.device)
         self.sampler = Sampler(spec.method, spec.batch, spec.capacity, spec.cache.device)
 
@@ -76,13 +76,13 @@ class _Steps:
     def advance(self) -> Tensor:
         """Put the latest token in the next slot, and choose another. It is queued before the host can see NO_TOKEN."""
         self.position.add_(1)
-        token = self.latest.narrow(1, (self.position - 1) & (RUN - 1), 1)
+        token = self.latest.narrow(1, self.position & (RUN - 1), 1)
         return self._choose(self.cache.extend(token.clamp(min=0), self.position))
 
     def _choose(self, last: Tensor) -> Tensor:
         """It gives a copy of `latest`, for the host to read while the next steps change that."""
         token = self.sampler.choose(self.cache.model._head(last[:, 0]), self.position)
-        is_newest = lg.arange(RUN, dtype=lg.int32, device=token.device) == self.position & (RUN - 1)
+        is_newest = lg.arange(RUN, dtype=lg.int32, device=token.device) == (self.position + 1) & (RUN - 1)
         return self.latest.copy_(lg.where(is_newest, token.int(), self.latest)).long()
 
 
@@ -133,7 +133,7 @@ class Decoder:
             if slots.start > longest:  # or the wait was for the prompt
                 self._is_quick = time.perf_counter() - start < QUICK_SECONDS * len(slots)
             for slot in slots:
-                tokens = [row[(slot - 1) % RUN] for row in latest]
+                tokens = [row[slot % RUN] for row in latest]
                 self._tokens[:, slot] = tokens
                 self._filled = slot
                 yield tokens
