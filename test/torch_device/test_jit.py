@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_device.architectures import make
-from torch_device.comparing import assert_close, gradients, to, twins
+from torch_device.comparing import assert_close, assert_same_on_both, gradients, to, twins
 
 import lazygrad as lg
 
@@ -95,6 +95,28 @@ def test_training_is_replayed(style, name, options, wgpu, recordings):
 
 def test_training_in_kernels(wgpu, device):
     train_both(zeroing_first, lambda model: torch.optim.AdamW(model.parameters(), 0.01), wgpu)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=["plain", "fused"])
+def test_counts_of_steps_come_apart_and_are_saved(options, tmp_path):
+    def run(device):
+        weights = [torch.full((2,), 1.0 + i, device=device, requires_grad=True) for i in range(3)]
+        optimizer = torch.optim.AdamW(weights, lr=0.1, **options)
+
+        def step(used):
+            optimizer.zero_grad()
+            sum(weights[i].square().sum() for i in used).backward()
+            optimizer.step()
+
+        step = step if device.type == "cpu" else lg.jit(step)
+        for _ in range(2):
+            for used in [(0, 1, 2)] * 3 + [(0, 1), (1, 2), (1,)] * 3:
+                step(used)
+            torch.save(optimizer.state_dict(), tmp_path / "state")
+            optimizer.load_state_dict(torch.load(tmp_path / "state"))
+        return weights, [optimizer.state[weight]["step"] for weight in weights]
+
+    assert_same_on_both(run, 1e-4)
 
 
 def test_an_optimizer_that_counts_on_the_cpu_does_not_drift(wgpu):

@@ -191,3 +191,16 @@ def test_triangular_systems(size):
         return [torch.linalg.solve_triangular(matrix, right, upper=upper) for upper in (False, True)]
 
     assert_same_on_both(run)
+
+
+def test_an_ill_conditioned_triangular_system(wgpu, device):
+    times = torch.linspace(0, 1, 100, dtype=torch.float64)
+    covariance = (-10 * (times[:, None] - times) ** 2).exp() + 1e-6 * torch.eye(100)
+    factor = torch.linalg.cholesky(covariance).float()
+    right = factor @ torch.randn(100, 3)
+    exact = torch.linalg.solve_triangular(factor.double(), right.double(), upper=False)
+    on_cpu, ours = (
+        (torch.linalg.solve_triangular(factor.to(place), right.to(place), upper=False).cpu() - exact).abs().max()
+        for place in ("cpu", wgpu)
+    )
+    assert ours < 5 * on_cpu

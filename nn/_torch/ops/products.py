@@ -1,4 +1,4 @@
-"""Matrix products, and the triangular systems that a few of them solve."""
+"""Matrix products, and small triangular systems."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lazygrad.nn import functional as F
 from lazygrad.nn._torch.dispatch import gradients, implement, implements, serve_whole
 
 LARGE_PRODUCT = 1 << 33  # multiplications. The fastest GPU takes longer over these than the host over a small plan
-LARGEST_SYSTEM = 256  # rows. Solving one by products takes log2(rows) times the work of an inverse
+LARGEST_SYSTEM = 128  # rows. Each takes a kernel, so the CPU is quicker for many
 
 
 def _started(x: Tensor, columns: int) -> Tensor:
@@ -53,20 +53,17 @@ def addbmm(bias: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
     return lg.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), **factors)
 
 
-def _lower_inverse(matrix: Tensor, diagonal: Tensor) -> Tensor:
-    """Each round joins the inverses of neighbouring blocks on the diagonal, which begin as single elements:
-
-    [A 0]^-1   [ A^-1          0  ]
-    [C B]    = [-B^-1 C A^-1  B^-1]
-    """
-    places = lg.arange(matrix.shape[-1], dtype=lg.int32, device=matrix.device)
-    inverse, width = lg.diag_embed(1 / diagonal), 1
-    while width < len(places):
-        block = places // width
-        is_corner = (block[:, None] == block + 1) & (block % 2 == 0)
-        inverse = inverse - inverse @ lg.where(is_corner, matrix, 0) @ inverse
-        width *= 2
-    return inverse
+def _substituted(a: Tensor, b: Tensor, upper: bool, unitriangular: bool) -> Tensor:
+    """Solve `a @ x = b` a row at a time. A product with the inverse would be quicker, but can lose every digit."""
+    size = a.shape[-1]
+    rows = lg.arange(size, dtype=lg.int32, device=a.device)[:, None]
+    x = b.expand(*lg.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:])
+    for row in reversed(range(size)) if upper else range(size):
+        column, solved = a[..., row : row + 1], x[..., row : row + 1, :]
+        if not unitriangular:
+            solved = solved / column[..., row : row + 1, :]
+        x = lg.where(rows < row if upper else rows > row, x - column * solved, lg.where(rows == row, solved, x))
+    return x
 
 
 @implements("linalg_solve_triangular")
@@ -75,10 +72,9 @@ def solve_triangular(a: Tensor, b: Tensor, upper: bool, left: bool = True, unitr
     is_square = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == a.shape[-2] == b.shape[-2 if left else -1]
     if not is_square or a.shape[-1] > LARGEST_SYSTEM or a.dtype is not b.dtype or a.dtype is not lg.float32:
         raise NotImplementedError
-    diagonal = a.diagonal(0, -2, -1)
-    diagonal = lg.ones_like(diagonal) if unitriangular else diagonal
-    inverse = _lower_inverse(a.mT, diagonal).mT if upper else _lower_inverse(a, diagonal)
-    return inverse @ b if left else b @ inverse
+    if left:
+        return _substituted(a, b, upper, unitriangular)
+    return _substituted(a.mT, b.mT, not upper, unitriangular).mT
 
 
 for _name in ("mm", "bmm", "mv", "dot", "baddbmm", "trace"):
