@@ -36,7 +36,7 @@ def test_a_few_of_the_best_are_picked_in_a_stable_order(device, shape, k, dtype)
     np.testing.assert_array_equal(indices.numpy(), x.argsort(-1, kind="stable")[..., :k])
 
 
-@pytest.mark.parametrize("options", [{"units": 1}, {"limits": "browser", "trusted": False}])
+@pytest.mark.parametrize("options", [{"units": 1, "unroll": True}, {"limits": "browser", "trusted": False}])
 def test_a_thread_merges_several_elements(adapter, options):
     """Three blocks, so that the last run has no partner, and many ties."""
     x = np.random.default_rng(0).integers(0, 500, (3, 4500)).astype(np.float32)

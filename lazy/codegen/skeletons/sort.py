@@ -101,17 +101,18 @@ class _Network:
     """A bitonic network on (sort key, position) pairs in shared memory.
 
     Each of its steps compares the slots that differ in one bit, and a stage goes through those bits from high to low.
-    So a thread takes eight slots that differ in three neighbouring bits, and does three steps in its registers.
+    So a thread takes eight slots that differ in three neighbouring bits, and does three steps in its registers. On
+    a full device it takes four bits.
     """
 
-    def __init__(self, code: Builder, key_type: Type, block: int, row: int) -> None:
-        self.code, self.block, self.row = code, block, row
+    def __init__(self, code: Builder, key_type: Type, block: int, row: int, bits: int) -> None:
+        self.code, self.block, self.row, self.bits = code, block, row, bits
         self.arrays = code.share("keys", key_type, block), code.share("order", "u32", block)
 
     def _place(self, slot: Value) -> Expr:
-        """Mixing in the higher bits keeps neighbouring threads in different banks, whichever three bits they hold."""
+        """Mixing in the higher bits keeps neighbouring threads in different banks, whichever bits they hold."""
         code = self.code
-        higher = code.op(Op.AND, code.op(Op.SHR, slot, literal(HELD_BITS)), literal(BANKS - 1))
+        higher = code.op(Op.AND, code.op(Op.SHR, slot, literal(self.bits)), literal(BANKS - 1))
         return code.variable(code.op(Op.XOR, slot, higher), self.block)
 
     def load(self, slot: Value) -> Partial:
@@ -133,15 +134,15 @@ class _Network:
                 code.assign(b, second)
 
     def _steps(self, number: Value, bits_left: Value, size: Value) -> None:
-        """Up to three, for the highest of the bits that the stage has left. `number` picks the eight slots."""
+        """Those for the highest of the bits that the stage has left. `number` picks the thread's slots."""
         code = self.code
-        bits = code.op(Op.MIN, bits_left, literal(HELD_BITS))
+        bits = code.op(Op.MIN, bits_left, literal(self.bits))
         lowest = code.op(Op.SUB, bits_left, bits)
         above = code.op(Op.SHL, code.op(Op.SHR, number, lowest), lowest)
-        first = code.op(Op.ADD, code.op(Op.SHL, above, literal(HELD_BITS)), code.op(Op.SUB, number, above))
-        slots = [code.op(Op.ADD, first, code.op(Op.SHL, literal(i), lowest)) for i in range(1 << HELD_BITS)]
+        first = code.op(Op.ADD, code.op(Op.SHL, above, literal(self.bits)), code.op(Op.SUB, number, above))
+        slots = [code.op(Op.ADD, first, code.op(Op.SHL, literal(i), lowest)) for i in range(1 << self.bits)]
         held = [tuple([code.declare("held", value) for value in self.load(slot)]) for slot in slots]
-        for bit in reversed(range(HELD_BITS)):
+        for bit in reversed(range(self.bits)):
             with code.when(code.op(Op.LT, literal(bit), bits)):
                 self._step(held, slots, 1 << bit, size)
         for slot, pair in zip(slots, held, strict=True):
@@ -151,8 +152,8 @@ class _Network:
         code, stages = self.code, ix.log2(self.row)
         with code.loop(stages) as stage:
             size = code.op(Op.SHL, literal(2), code.index(stage), name="size")
-            with code.loop(ix.ceil_div(stages, HELD_BITS), stop=code.index(stage // HELD_BITS + 1)) as turn:
-                self._steps(code.index(code.thread), code.index(stage + 1 - turn * HELD_BITS), size)
+            with code.loop(ix.ceil_div(stages, self.bits), stop=code.index(stage // self.bits + 1)) as turn:
+                self._steps(code.index(code.thread), code.index(stage + 1 - turn * self.bits), size)
                 code.barrier()
 
 
@@ -161,10 +162,12 @@ def _write_bitonic_sort(writer: Writer, node: Node) -> None:
     outer_shape, length = source.shape[:-1], source.shape[-1]
     rows, padded = prod(outer_shape), ix.power_of_two(length)
     block = max(min(bounds_of(padded).high, sort_block(source.dtype, code.limits)), MIN_BLOCK)
-    threads = block >> HELD_BITS
+    fills_device = code.limits.unroll and block == MAX_BLOCK and usual(source.size) >= 4 * block * code.limits.units
+    bits = HELD_BITS + 1 if fills_device else HELD_BITS
+    threads = block >> bits
     group, thread = code.launch(ix.ceil_div(rows * padded, block), threads)
     last_key = combine.last_key(type_of(source.dtype))
-    network = _Network(code, last_key.type, block, padded)
+    network = _Network(code, last_key.type, block, padded, bits)
 
     def row_and_column(slot: Expr) -> tuple[Expr, Expr]:
         return group * (block // padded) + slot // padded, slot % padded
