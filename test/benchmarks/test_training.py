@@ -95,7 +95,7 @@ def test_train_gpt2(row, gpt2_folder):
             tuned = our_gpt2.__wrapped__(gpt2_folder, True)
         np.testing.assert_allclose(tuned.losses, theirs["eager"].losses, atol=1e-3, rtol=0)
         peers.append(tuned.runner("our tuned"))
-    compare(row, ours, theirs, *peers, target=0.9 if ON_CUDA else 0.75)
+    compare(row, ours, theirs, *peers, target=0.9)
     row.computed(operations(ours.model, ours.model.wpe, GPT2_SHAPE["n_layer"]))
 
 
