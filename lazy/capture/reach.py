@@ -14,6 +14,7 @@ import operator
 import os
 import random
 import sys
+import warnings
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,6 +53,7 @@ from lazygrad.capture.packages import (
 from lazygrad.capture.readers import (
     MISSING,
     array_state,
+    bytes_compared,
     cached_objects,
     cell_contents,
     context_value,
@@ -70,6 +72,7 @@ from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.nested import fold
 
 MAX_ENTRIES = 4096  # the entries of a longer container are compared, but what they hold is not
+SLOW_BYTES = 16 << 20  # of an array, whose checksum then takes several milliseconds
 MAX_NAMED = 64  # more numbers or strings than this in one container share one guard
 
 _WHOLE = Use(whole=True)
@@ -99,6 +102,15 @@ class _Whole(NamedTuple):
     data: set[str]
     methods: set[str]
     asked: set[str]
+
+
+def _warn_if_slow_to_compare(path: str, value: Any) -> None:
+    if (nbytes := bytes_compared(value)) > SLOW_BYTES:
+        warnings.warn(
+            f"jit must read all {nbytes >> 20:,} MiB of {path} at each call, to see whether it has changed. "
+            "Keep that array out of the function's reach, or make it a tensor",
+            stacklevel=1,
+        )
 
 
 class Reach:
@@ -405,6 +417,7 @@ class Reach:
                 self._visit(f"{path}.default_factory", value.default_factory)
         elif issubclass(kind, (np.ndarray, array.array)):
             self.guards.add_computed(path, partial(array_state, value), array_state(value))
+            _warn_if_slow_to_compare(path, value)
             if kind is np.ndarray and value.dtype == object and value.size <= MAX_ENTRIES:
                 self._visit(path, tuple(value.flat))
         elif issubclass(kind, (random.Random, np.random.RandomState, np.random.Generator)):

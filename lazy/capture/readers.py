@@ -66,12 +66,19 @@ def has_entries(container: Collection[Any], entries: tuple[Any, ...]) -> bool:
     return len(container) == len(entries) and all(map(operator.is_, container, entries))
 
 
+def bytes_compared(value: Any) -> int:
+    """None of a large file that is mapped for reading: nothing here can write it, and it may be larger than memory."""
+    nbytes = np.asarray(value).nbytes
+    is_read_only_file = isinstance(value, np.memmap) and value.mode == "r" and value.filename is not None
+    return 0 if is_read_only_file and nbytes > MAX_ARRAY_BYTES else nbytes
+
+
 def array_state(value: Any) -> tuple[Any, ...]:
     array = np.asarray(value)
     if array.nbytes <= MAX_ARRAY_BYTES or array.dtype.hasobject:
         return array.shape, array.dtype.str, array.tobytes()
-    if isinstance(value, np.memmap) and value.mode == "r" and value.filename is not None:
-        return array.shape, array.dtype.str  # nothing here can write it, and it may be larger than memory
+    if not bytes_compared(value):
+        return array.shape, array.dtype.str
     return array.shape, array.dtype.str, zlib.crc32(array.ravel().view(np.uint8).data)
 
 

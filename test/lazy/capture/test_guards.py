@@ -670,3 +670,9 @@ def test_the_warning_names_the_value_and_the_cure():
     assert "since `n` keeps changing" in warning_of(lambda i: shifted(x, i))
     slope = lg.jit(lambda x: lg.autograd.grad(x.requires_grad_().sin(), x))
     assert "`x` is always another leaf" in warning_of(lambda i: slope(lg.ones((), requires_grad=True)))
+
+
+def test_an_array_that_is_slow_to_compare_is_named():
+    corpus = np.zeros(20 << 20, np.uint8)
+    with pytest.warns(UserWarning, match="read all 20 MiB of .*corpus"):
+        lg.jit(lambda x: x + len(corpus))(lg.ones(2))
