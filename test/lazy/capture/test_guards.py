@@ -675,4 +675,4 @@ def test_the_warning_names_the_value_and_the_cure():
 def test_an_array_that_is_slow_to_compare_is_named():
     corpus = np.zeros(20 << 20, np.uint8)
     with pytest.warns(UserWarning, match="read all 20 MiB of .*corpus"):
-        lg.jit(lambda x: x + len(corpus))(lg.ones(2))
+        lg.jit(lambda x: x + int(corpus.max()))(lg.ones(2))
