@@ -186,8 +186,6 @@ class _Printer(Printer):
             return _bitcast(f"joined(parameters[{detail}], parameters[{detail + 1}])", "i64", result.type)
         if op is Do.SCALAR:
             return _bitcast(f"parameters[{detail}]", "u32", result.type)
-        if op is Do.SHUFFLE:
-            return f"__shfl_sync(~0u, {args[0]}, {args[1]}, {detail})"
         if op is Do.SHUFFLE_XOR:
             return f"__shfl_xor_sync(~0u, {args[0]}, {detail})"
         if op is Do.PACK:

@@ -201,8 +201,6 @@ class _Printer(Printer):
             return f"fma({first}, {args[1]}, {args[2]})"
         if op is Do.VECTOR:
             return f"vec4<{result.type}>({', '.join(args)})"
-        if op is Do.SHUFFLE:
-            return f"subgroupShuffle({args[0]}, (lane & ~{detail - 1}u) | {args[1]})"
         if op is Do.SHUFFLE_XOR:
             return f"subgroupShuffleXor({args[0]}, {detail}u)"
         if op is Do.NARROW:
@@ -256,14 +254,12 @@ def _directives(used: set[Op | Do], arrays: dict[str, Layout], unit: MatrixUnit 
     if unit is not None and used & matrices.STATEMENTS:
         return f"enable f16;\n{for_subgroups}{matrices.directives(unit)}"
     for_f16 = "enable f16;\n" if any(layout.is_f16 for layout in arrays.values()) else ""
-    return for_f16 + (for_subgroups if used & {Do.SHUFFLE, Do.SHUFFLE_XOR} else "")
+    return for_f16 + (for_subgroups if Do.SHUFFLE_XOR in used else "")
 
 
 def _signature(kernel: Kernel, used: set[Op | Do], unit: MatrixUnit | None) -> list[str]:
     attributes = f"@compute @workgroup_size({kernel.threads})"
     builtins = "@builtin(workgroup_id) place: vec3<u32>, @builtin(local_invocation_index) thread: u32"
-    if Do.SHUFFLE in used:
-        builtins += ", @builtin(subgroup_invocation_id) lane: u32"
     if unit is not None and used & matrices.STATEMENTS:
         attributes += matrices.attribute(unit)
         builtins += f", {matrices.BUILTIN}"

@@ -101,7 +101,6 @@ class Do(QuickEnum):
     STAND_IN = auto()  # an f64 rounded to f32, but the largest and the smallest normal f64 give those of f32
     VECTOR = auto()  # of four numbers
     SCALAR = auto()  # the kernel's parameter that starts at word `detail`
-    SHUFFLE = auto()  # (value, lane): from that lane of this thread's aligned run of `detail` threads
     SHUFFLE_XOR = auto()  # from the thread whose number differs by the bits in `detail`
     LOAD = auto()  # (position) in the array `detail`. With vectors, positions count vectors
     LOAD_WORDS = auto()  # (position): 16 bytes of an array that the kernel does not write, as a vector of u32

@@ -39,8 +39,8 @@ IN_FLIGHT = 8  # vectors of k, and of v, that a thread loads before it waits for
 
 
 def widest_head(limits: Limits) -> int:
-    """Eight rows of it take a quarter of shared memory at most, and 32 lanes have the registers for its sums."""
-    return min(limits.shared_bytes // (4 * 8 * WORD), 4 * LANES * MOST_COLUMNS)
+    """Eight rows of it take under a quarter of shared memory, and 32 lanes have the registers for its sums."""
+    return min(limits.shared_bytes // (4 * 8 * WORD) - 4 * LANES, 4 * LANES * MOST_COLUMNS)
 
 
 def _widths(operands: AttentionOperands[Node]) -> tuple[int, int]:

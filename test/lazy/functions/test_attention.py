@@ -6,8 +6,10 @@ import math
 import numpy as np
 import pytest
 from support.against_torch import check, table
+from support.dry_run import dry_device
 
 import lazygrad as lg
+from lazygrad.codegen.target import Limits
 from lazygrad.nn.functional import scaled_dot_product_attention as attend
 
 ARGUMENTS = table("""
@@ -55,6 +57,21 @@ def test_keys_past_the_length_are_ignored(device, causal, as_length):
     found = attend(q, k, v, mask, is_causal=causal, key_length=as_length(4))
     for ours, right in zip(with_gradients(found, inputs), with_gradients(expected, inputs), strict=True):
         np.testing.assert_allclose(ours, right, atol=1e-5, equal_nan=False)
+
+
+def test_with_no_keys_nothing_of_them_is_read(device):
+    q, k, v = inputs = operands()
+    k.data[:] = v.data[:] = math.nan
+    for ours in with_gradients(attend(q, k, v, key_length=lg.tensor(0)), inputs):
+        np.testing.assert_array_equal(ours, 0)
+
+
+@pytest.mark.parametrize(("width", "length"), [(8, 38_000), (64, 16_384), (128, 9_800)])
+def test_long_sequences_stay_within_mesas_limit_on_loops(width, length):
+    device = dry_device(Limits(shared_bytes=32 << 10, subgroup=8, unroll=False, units=4, loop_steps=60_000))
+    x = lg.ones(1, 1, length, width, device=device).clone().requires_grad_()
+    (gradient,) = lg.autograd.grad(attend(x, x, x).sum(), [x])
+    assert sum(kernel.name.startswith("attention") for kernel in lg.explain(gradient).kernels) == 3
 
 
 def committed():

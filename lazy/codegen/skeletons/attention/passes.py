@@ -121,7 +121,8 @@ def _write_key_gradients(block: Block, gradient: Node) -> None:
         ]
         block.accumulate(d_values, [[pair.weight for pair in row] for row in pairs], d_out)
         block.accumulate(d_keys, [[pair.d_score for pair in row] for row in pairs], q)
-    block.store("dk", d_keys, lambda _, value: scores.scaled(value))
+    has_keys = block.code.op(Op.LT, literal(0, "i32"), scores.length)  # or the row that stood in for them may be NaN
+    block.store("dk", d_keys, lambda _, value: block.code.select(has_keys, scores.scaled(value), FLOAT_ZERO))
     block.store("dv", d_values, lambda _, value: value)
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from lazygrad.codegen.index import ZERO, Expr, ceil_div, round_up
+from lazygrad.codegen.index import ZERO, Expr, ceil_div, power_of_two, round_up
 from lazygrad.codegen.ir import FLOAT_ZERO, Do, Value
 from lazygrad.codegen.skeletons.attention.blocks import Block, Grid, Rows
 from lazygrad.codegen.skeletons.banks import own_pieces
@@ -21,7 +21,9 @@ from lazygrad.codegen.spec import AttentionSpec, Blocking
 from lazygrad.codegen.stores import Writer
 from lazygrad.graph.node import Node
 
-UNROLL = 4  # vectors of a slab's columns, or twice as many of its streamed rows
+# Copies in a loop over the vectors of a slab's columns, and in one over its streamed rows. A driver that compiles long
+# code slowly gets two of each, which keeps long sequences within Mesa's limit on loops.
+UNROLL, UNROLL_ROWS, FEW_COPIES = 4, 8, 2
 
 
 def shared_vectors(blocking: Blocking, width: int) -> int:
@@ -100,11 +102,12 @@ class SlabBlock(Block):
                 fetch(code.known_below(number + 1, count))
 
     def products(self, owned: Rows, streamed: Rows) -> Grid:
-        code, blocking, vectors = self.code, self.blocking, self.blocking.depth // 4
+        code, blocking, width = self.code, self.blocking, int(owned.node.shape[-1])
+        vectors = min(blocking.depth // 4, power_of_two(ceil_div(width, 4)))
         totals = [[code.declare("product", FLOAT_ZERO) for _ in range(blocking.streamed)] for _ in self.local]
         ours = _Slab(self, owned, not self.streams_keys, 0, owned.height, vectors)
         theirs = _Slab(self, streamed, self.streams_keys, ours.end, streamed.height, vectors)
-        count = ceil_div(int(owned.node.shape[-1]), blocking.depth)
+        count = ceil_div(width, 4 * vectors)
 
         def fetch(number: Expr) -> None:
             ours.fetch(self.first, number * vectors)
@@ -120,7 +123,7 @@ class SlabBlock(Block):
         fetch(ZERO)
         with code.loop(count) as number:
             self._turn([ours, theirs], number, count, fetch)
-            code.repeat(vectors, add, UNROLL if code.limits.unroll else 1)
+            code.repeat(vectors, add, UNROLL if code.limits.unroll else FEW_COPIES)
             code.barrier()
         return totals
 
@@ -159,7 +162,7 @@ class SlabBlock(Block):
         with code.loop(count) as number:
             stage_weights(number)
             self._turn([slab], number, count, fetch)
-            code.repeat(lines, add, 2 * UNROLL if code.limits.unroll else 1)
+            code.repeat(lines, add, UNROLL_ROWS if code.limits.unroll else FEW_COPIES)
             code.barrier()
 
     def vectors(self, totals: list[Value]) -> list[tuple[Expr, list[Value]]]:
