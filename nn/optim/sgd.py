@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import lazygrad as lg
-from lazygrad import Tensor
+from lazygrad import Tensor, _internal
 from lazygrad.nn.optim.optimizer import Group, Optimizer, Params, State, is_unused, state_dtype
 
 
@@ -80,7 +80,9 @@ class SGD(_Descent):
             return grad
         velocity: Tensor | None = state.get("momentum_buffer")
         if velocity is None:
-            velocity = state["momentum_buffer"] = lg.zeros_like(grad).copy_(grad)  # a bad index leaves the zeros
+            # A bad index leaves the zeros. The product gets a buffer of its own, like every later velocity, where the
+            # gradient may be a view of one. So the second step has the plan of the third.
+            velocity = state["momentum_buffer"] = lg.zeros_like(grad).copy_(grad * _internal.Fixed(1))
         else:
             if (is_first := is_unused(state, "momentum_buffer")) is not None:
                 dampening = lg.where(is_first, 0, dampening)  # the first gradient is taken whole
