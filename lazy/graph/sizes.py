@@ -79,10 +79,15 @@ class Point:
 class Extents:
     """The extents of one plan, and its guards."""
 
-    def __init__(self, bounds: Sequence[Bounds], current: Sequence[int], usual: Sequence[int]) -> None:
-        """The plan is made for the `current` values, which decide its guards, and is tuned for the `usual` ones."""
-        self.bounds = bounds
-        self.unknowns = {f"n{i}": _Unknown(f"n{i}", each) for i, each in enumerate(bounds)}
+    def __init__(
+        self, bounds: Sequence[Bounds], current: Sequence[int], usual: Sequence[int], numbers: Sequence[int] = ()
+    ) -> None:
+        """The plan is made for the `current` values, which decide its guards, and is tuned for the `usual` ones.
+
+        `numbers` are in their names, which decide the order of the terms in a kernel.
+        """
+        self.bounds, self.numbers = bounds, numbers or range(len(bounds))
+        self.unknowns = {f"n{i}": _Unknown(f"n{i}", each) for i, each in zip(self.numbers, bounds, strict=True)}
         self.guards: dict[int, None] = {}  # sizes that must not be negative. Each may rely on those before it
         self.current, self.usual = Point(self, current), Point(self, usual)
         self._sizes: dict[frozenset[tuple[Monomial, int]], Size] = {}

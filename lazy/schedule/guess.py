@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -54,6 +54,9 @@ class _Axes:
         self.follows: list[tuple[int, Axes, bool]] = []
         starts = list(accumulate([len(step[3]) for step in program.steps], initial=0))
         self._of = [range(start, end) for start, end in pairwise(starts)]
+        # After the shapes, an outline has one size for each check and each window.
+        others = [number for number, step in enumerate(program.steps) if step[0] in (Op.CHECK, Op.WINDOW)]
+        self._other_of = dict(zip(others, count(starts[-1])))
         for number in range(len(program.steps)):
             self._add(program, number)
 
@@ -86,7 +89,8 @@ class _Axes:
             self._add_reshape(own, srcs[0])
         elif op is Op.WINDOW:
             self._tie_all_but(own, srcs[0], [arg.axis])
-            self.follows.append((own[arg.axis], [srcs[0][arg.axis]], arg.step > 1))
+            if not self.changes[self._other_of[number]]:  # a step that changes is chosen to give so many windows
+                self.follows.append((own[arg.axis], [srcs[0][arg.axis]], arg.step > 1))
         elif op in (Op.SLICE, Op.UPDATE):
             whole, part = (srcs[0], own) if op is Op.SLICE else (own, srcs[1])
             self._tie_all_but(whole, part, [cut.axis for cut in arg])

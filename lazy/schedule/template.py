@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress, count, islice
 from math import prod
 from typing import NamedTuple
 
@@ -39,18 +39,22 @@ def _value(size: Product, extents: Sequence[int]) -> int:
     return size.factor * prod([extents[each] for each in size.extents])
 
 
-def _extents(values: Sequence[int], units: Sequence[int], is_light: bool) -> Extents:
-    """They are all tuned for the same multiple of their values, since fusion compares sizes."""
+def _usual(values: Sequence[int], units: Sequence[int], is_light: bool) -> list[int]:
+    """Extents are all tuned for the same multiple of their values, since fusion compares sizes."""
     largest = max(value * unit for value, unit in zip(values, units, strict=True))
     target = max(power_of_two(largest), SMALLEST_USUAL if is_light else 1)
-    usual, bounds = [value * target // largest for value in values], []
+    return [value * target // largest for value in values]
+
+
+def _bounds(values: Sequence[int], usual: Sequence[int], units: Sequence[int], is_light: bool) -> list[Bounds]:
+    bounds = []
     for value, tuned, unit in zip(values, usual, units, strict=True):
         least = 2 if unit == 1 else 1  # no size that varies is ever 1
         if is_light:
             bounds.append(Bounds(least, max(4 * power_of_two(tuned), LIGHT_BOUND // unit)))
         else:
             bounds.append(Bounds(max(value // SHRINKAGE, least), 2 * power_of_two(tuned)))
-    return Extents(bounds, values, usual)
+    return bounds
 
 
 def _work(program: Program, sizes: Sequence[Product]) -> Product:
@@ -73,8 +77,17 @@ def _has_fixed_runs(program: Program, sizes: Sequence[Product]) -> list[bool]:
 
 
 class Template:
-    def __init__(self, program: Program, samples: Sequence[Outline], familiar: Familiar | None = None) -> None:
-        """The samples have the form of `program`. The last is its own, and some size differs or is not `familiar`."""
+    def __init__(
+        self,
+        program: Program,
+        samples: Sequence[Outline],
+        familiar: Familiar | None = None,
+        earlier: Template | None = None,
+    ) -> None:
+        """The samples have the form of `program`. The last is its own, and some size differs or is not `familiar`.
+
+        `earlier` would have served the program, had it not tied too much.
+        """
         products, values = guess(program, np.array([sample.sizes for sample in samples]), familiar and familiar.sizes)
         distinct = {each: place for place, each in enumerate(dict.fromkeys(products))}
         self._which = np.array([distinct[each] for each in products])
@@ -85,7 +98,7 @@ class Template:
 
         work = _work(program, products)
         self.is_light = _value(work, values) <= LIGHT_WORK
-        self.extents = _extents(values, self._units, self.is_light)
+        self.extents = self._extents(values, earlier)
         if self.is_light:
             guard_at_most(_value(work, self.extents.sizes), 4 * LIGHT_WORK)
         self._sizes = [_value(each, self.extents.sizes) for each in distinct]
@@ -110,6 +123,21 @@ class Template:
             constants += op is Op.CONST
             scalars += op is Op.SCALAR
 
+    def _extents(self, values: Sequence[int], earlier: Template | None) -> Extents:
+        """Those that mend a guess keep its tuning and its names, so that most kernels are the same again."""
+        usual = _usual(values, self._units, self.is_light)
+        numbers: list[int] = []
+        if earlier is not None and earlier.is_light == self.is_light:
+            tuned = np.maximum(earlier.sizes_at(earlier.extents.usual)[self._shown_at] // self._units, 1).tolist()
+            # A size that was taken to be fixed, or equal to another, may have outgrown that tuning.
+            bounds = _bounds(values, tuned, self._units, self.is_light)
+            fits = [value <= each.high for value, each in zip(values, bounds, strict=True)]
+            usual = np.where(fits, tuned, values).tolist()
+            known = dict(zip(earlier._shown_at, earlier.extents.numbers, strict=True))
+            unused = count(max(known.values()) + 1)
+            numbers = [known[axis] if axis in known else next(unused) for axis in self._shown_at]
+        return Extents(_bounds(values, usual, self._units, self.is_light), values, usual, numbers)
+
     def program(self) -> Program:
         sizes = [self._sizes[place] for place in self._which.tolist()]
         return put_together(self._like, sizes, self._constants, self._aligns.tolist(), self._parameters)
@@ -124,6 +152,10 @@ class Template:
         if list(compress(outline.constants, self._is_fixed)) != list(compress(self._constants, self._is_fixed)):
             return False
         return not np.any(outline.aligns % self._aligns)
+
+    def has_room_for(self, outline: Outline) -> bool:
+        """Whether the sizes that stand for its extents are within the bounds, and pass the guards."""
+        return self.extents.point(self._values(outline)) is not None
 
     def match(self, outline: Outline) -> Point | None:
         """Those extents, if the plan serves them."""

@@ -80,6 +80,10 @@ class _Family:
                 return general, point
         return None
 
+    def nearest(self, outline: Outline) -> Template | None:
+        """For sizes that no plan serves: the template with the most extents, of those that failed only as a guess."""
+        return next((each.template for each in reversed(self.plans) if each.template.has_room_for(outline)), None)
+
     def starts_anew(self, outline: Outline) -> bool:
         """Whether sizes that stayed for long have changed, as in a sweep over models. The samples then say nothing."""
         return _has_stayed(self.newest) and not any(general.template.describes(outline) for general in self.plans)
@@ -138,7 +142,7 @@ class Families:
         """For a program that no plan serves, if its sizes seem to vary."""
         if family.samples:
             varies = family.has_other_sizes(outline) and not family.starts_anew(outline)
-            return Template(program, [*family.samples, outline]) if varies else None
+            return Template(program, [*family.samples, outline], earlier=family.nearest(outline)) if varies else None
         familiar = None if _has_stayed(family.kin.last_static) else family.kin.familiar(program, outline)
         return familiar and Template(program, [outline], familiar)
 
