@@ -20,7 +20,7 @@ from lazygrad.functions.composites import (
 )
 from lazygrad.functions.gathering import embedding, gathered, one_hot
 from lazygrad.functions.generator import default_generator
-from lazygrad.functions.padding import enlarged, pad, trimmed
+from lazygrad.functions.padding import enlarged, pad, pad_fixed, trimmed
 from lazygrad.functions.products import contract, linear
 from lazygrad.functions.shaping import overlap_added, permuted, sliced, windows
 from lazygrad.gradients.backward import after_backward_through
@@ -60,10 +60,10 @@ __all__ = [
     "fresh_scalars", "frontend", "gathered", "gelu", "guard", "hinted", "hinting", "is_recording", "kind_of", "leaves",
     "linear", "lock", "locked", "lookup", "map_leaves", "missing", "need_countable", "need_float", "need_possible",
     "need_tensors", "no_collection", "normalize", "normalize_gradients", "note_call", "note_change", "note_gradients",
-    "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "permuted", "pick_class",
-    "precise", "random_bookmark", "read_only", "realize_step", "realize_unread", "realize_with_step", "release_memory",
-    "reshaped", "resolve", "scaled_dot_product_attention", "silu", "sliced", "start_early", "storage_key", "trimmed",
-    "update_by_recipe", "watch", "web_bundle", "wide", "windows", "writable",
+    "note_scheduled", "note_settings", "one_hot", "overlap_added", "overwrite", "pad", "pad_fixed", "permuted",
+    "pick_class", "precise", "random_bookmark", "read_only", "realize_step", "realize_unread", "realize_with_step",
+    "release_memory", "reshaped", "resolve", "scaled_dot_product_attention", "silu", "sliced", "start_early",
+    "storage_key", "trimmed", "update_by_recipe", "watch", "web_bundle", "wide", "windows", "writable",
 ]  # fmt: skip
 
 

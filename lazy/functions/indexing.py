@@ -18,8 +18,10 @@ from lazygrad.functions.bounds import checked_index, checked_start
 from lazygrad.functions.data import as_array
 from lazygrad.functions.gathering import along, gathered, nonzero, row_at, scattered
 from lazygrad.functions.logic import where
+from lazygrad.functions.padding import shares_plans
 from lazygrad.functions.shaping import broadcast_shapes, permuted
 from lazygrad.graph.lock import lock
+from lazygrad.graph.node import unshaped
 from lazygrad.ops import dtypes, shapes
 from lazygrad.ops.shapes import Shape
 from lazygrad.runtime.cell import Cell
@@ -77,6 +79,12 @@ def _is_half(shape: Shape, cut: list[int], cuts: list[tuple[int, int | Cell, int
     return step == 2 or (step == 1 and start in (0, cut[axis]))
 
 
+def _is_crop(item: slice, data: Tensor) -> bool:
+    """Whether it is `:n` of a pending result, as after padding. That may take the whole axis at only some sizes."""
+    is_prefix = item.start is None and item.step is None and type(item.stop) is int and item.stop > 1
+    return is_prefix and bool(unshaped(data._cell.node).srcs) and shares_plans(data)
+
+
 def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
     """The view that the basic parts of `key` make, and the rest of the key."""
     if type(key) is list and _stands_for_tuple(key, len(data._shape)):
@@ -87,6 +95,7 @@ def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
     if spare < 0:
         raise hinted(IndexError(f"too many indices for a tensor of shape {shape}"), data)
     cuts: list[tuple[int, int | Cell, int]] = []
+    staying: list[int] = []
     picks: Picks = []
     cut, result, axis = list(shape), list[int](), 0
     for item in items:
@@ -100,7 +109,9 @@ def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
             if step < 0:
                 raise ValueError("a slice's step must be positive: use flip")
             cut[axis] = len(range(start, stop, step))
-            if cut[axis] != shape[axis]:
+            if _is_crop(item, data):
+                staying.append(axis)
+            if cut[axis] != shape[axis] or axis in staying:
                 cuts.append((axis, start if cut[axis] else 0, step))
             result.append(cut[axis])
         elif not isinstance(item, Tensor):
@@ -122,7 +133,8 @@ def _basic(data: Tensor, key: Any) -> tuple[Tensor, Picks]:
             cut[axis] = 1
         axis += _axes_used(item)
     result += shape[axis:]
-    view = data._viewed(Slice(tuple(cut), tuple(cuts), _is_half(shape, cut, cuts))) if cuts else data
+    is_fixed = _is_half(shape, cut, [each for each in cuts if cut[each[0]] != shape[each[0]]])
+    view = data._viewed(Slice(tuple(cut), tuple(cuts), is_fixed, tuple(staying))) if cuts else data
     return view if cuts and result == cut else view._viewed(Reshape(tuple(result))), picks
 
 

@@ -8,6 +8,7 @@ from lazygrad.functions.joining import cat, flip
 from lazygrad.functions.shaping import sliced
 from lazygrad.graph import build
 from lazygrad.ops import shapes
+from lazygrad.runtime.cell import watching
 from lazygrad.tensor.arguments import integers, need_tensor
 from lazygrad.tensor.core import Tensor, record, wrap
 from lazygrad.tensor.hints import hinting
@@ -23,6 +24,15 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
 
     `mode` is "constant", "reflect", "replicate" or "circular". A negative amount cuts elements off.
     """
+    return _padded(input, pad, mode, value, may_change=not isinstance(value, Tensor))
+
+
+def pad_fixed(input: Tensor, pad: Sequence[int], value: float) -> Tensor:
+    """`pad` by amounts that are the same at all sizes, so that an axis with none can be left out of the graph."""
+    return _padded(input, pad, "constant", value, may_change=False)
+
+
+def _padded(input: Tensor, pad: Sequence[int], mode: str, value: float | None, may_change: bool) -> Tensor:
     need_tensor("pad", input)
     amounts, rank = integers("pad", [pad]), len(input._shape)
     if len(amounts) % 2 or len(amounts) > 2 * rank:
@@ -39,20 +49,29 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     grown = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode == "circular":  # it wraps round what is left, where the others go by the whole input
         return _extended(_cut(input, widths), grown, mode)
-    return _cut(_filled(input, grown, value) if mode == "constant" else _extended(input, grown, mode), widths)
+    if mode != "constant":
+        return _cut(_extended(input, grown, mode), widths)
+    # A user who pads to a multiple, or to another tensor's size, adds nothing at some sizes.
+    staying = _staying(input, range(rank - len(amounts) // 2, rank)) if may_change else ()
+    return _cut(_filled(input, grown, value, staying), widths)
+
+
+def shares_plans(input: Tensor) -> bool:
+    """Whether several sizes may share a plan for it. The host has no such plans, and nor has an export."""
+    return not input._cell.device._backend.is_host and watching.attention_width is None
 
 
 def _staying(input: Tensor, axes: Iterable[int]) -> tuple[int, ...]:
-    """The host has no plans that several sizes share."""
-    return () if input._cell.device._backend.is_host else tuple(axes)
+    return tuple(axes) if shares_plans(input) else ()
 
 
-def enlarged(input: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
-    """`pad` of the last axes, by amounts that are 0 at some sizes. The graph has one form for them all."""
-    first = len(input._shape) - len(widths)
-    widths = [(0, 0)] * first + list(widths)
+def enlarged(input: Tensor, widths: Sequence[tuple[int, int]], value: float, first: int | None = None) -> Tensor:
+    """`pad` of the last axes, or of those from `first` on. The graph has the same form where the amounts are 0."""
+    first = len(input._shape) - len(widths) if first is None else first
+    axes = range(first, first + len(widths))
+    widths = [(0, 0)] * first + list(widths) + [(0, 0)] * (len(input._shape) - axes.stop)
     need_possible("pad", tuple([sum(amounts, size) for size, amounts in zip(input._shape, widths, strict=True)]))
-    return _filled(input, widths, value, _staying(input, range(first, len(widths))))
+    return _filled(input, widths, value, _staying(input, axes))
 
 
 def trimmed(input: Tensor, first: int, widths: Sequence[tuple[int, int]]) -> Tensor:

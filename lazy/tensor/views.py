@@ -154,10 +154,9 @@ class Slice(View):
     fixed: bool = False  # whether the starts follow from shapes alone, and so may be written into kernels
     staying: tuple[int, ...] = ()  # the axes whose spans stay in the graph even if they are whole
 
-    def _spans(self) -> list[Span]:
+    def _spans(self, staying: tuple[int, ...]) -> list[Span]:
         return [
-            Span(axis, self._start(start), self.shape[axis], step, axis in self.staying)
-            for axis, start, step in self.cuts
+            Span(axis, self._start(start), self.shape[axis], step, axis in staying) for axis, start, step in self.cuts
         ]
 
     def _start(self, start: int | Cell) -> int | Node:
@@ -166,10 +165,14 @@ class Slice(View):
         return build.const(start, dtypes.int32) if self.fixed else start
 
     def apply(self, x: Node) -> Node:
-        return build.slice_(x, self._spans())
+        return build.slice_(x, self._spans(self.staying))
 
     def put(self, x: Node, value: Node) -> Node:
-        return build.update(x, value, self._spans())
+        # A plan drops a whole span that stays, and then would not see that a pending write still refers to `x`.
+        return build.update(x, value, self._spans(staying=()))
+
+    def adjoint(self, gradient: Node, shape: Shape) -> Node:
+        return build.update(zeros(shape, gradient.dtype), gradient, self._spans(self.staying))
 
     def then(self, after: View) -> View | None:
         if not isinstance(after, Slice) or 0 in after.shape:

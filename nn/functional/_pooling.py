@@ -12,7 +12,7 @@ from typing import Any
 import lazygrad as lg
 from lazygrad import Tensor, _internal
 from lazygrad._internal import Fixed, wide
-from lazygrad.nn.functional._resampling import areas, averaged, picked
+from lazygrad.nn.functional._resampling import area_terms, areas, averaged, picked
 from lazygrad.nn.functional._sliding import (
     Ints,
     Slide,
@@ -267,13 +267,13 @@ def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
 def _adaptive_max_pool(input: Tensor, sizes: tuple[int, ...], return_indices: bool) -> Any:
     rank = len(sizes)
     lengths, first = input.shape[-rank:], input.ndim - rank
-    if all(length % size == 0 for length, size in zip(lengths, sizes, strict=True)):
+    if (terms := area_terms(input, sizes)) is None:
         slides = [Slide(n, size, n // size, n // size, 0, 1) for n, size in zip(lengths, sizes, strict=True)]
         return _max_pool(input, tuple(slides), return_indices)
     windows = input.detach()
     places = lg.arange(math.prod(lengths), device=input.device).view(*[1] * first, *lengths)
     for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True), first):
-        sources = areas(length, size).sources
+        sources = areas(length, size, terms).sources
         windows, places = (picked(x, axis, sources).movedim(axis + 1, -1) for x in (windows, places))
     winners = windows.flatten(-rank).argmax(-1, keepdim=True)
     indices = places.expand_as(windows).flatten(-rank).gather(-1, winners).squeeze(-1)

@@ -7,7 +7,7 @@ the same kind of sum with the table turned round, so it is a gather too.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,16 @@ from numpy.typing import NDArray
 import lazygrad as lg
 from lazygrad import Tensor, _internal
 from lazygrad._internal import need_tensors
+from lazygrad.nn.functional._repeating import Repeat, can_repeat
 from lazygrad.nn.functional._sliding import Ints, per_axis
 
 __all__ = ["interpolate", "pixel_shuffle", "pixel_unshuffle"]
 
 Array = NDArray[Any]
+
+MOST_POOLINGS = 1024
+# For each adaptive pooling, as (device, channels, output size): the lengths that it first met. See `area_terms`.
+_first_lengths: dict[Hashable, Sequence[int] | None] = {}
 
 
 class Table(NamedTuple):
@@ -29,6 +34,7 @@ class Table(NamedTuple):
     sources: Array
     weights: Array
     length: int
+    least_terms: int = 1  # with 2, a table that happens only to copy gives the graph that it gives at other sizes
 
     def turned(self) -> Table:
         results, terms = np.nonzero(self.weights)
@@ -36,10 +42,11 @@ class Table(NamedTuple):
         results, terms = results[order], terms[order]
         rows = self.sources[results, terms]
         columns = np.arange(len(rows)) - np.searchsorted(rows, rows)
-        sources = np.zeros((self.length, columns.max() + 1), np.int64)
+        width = max(columns.max() + 1, self.least_terms)
+        sources = np.zeros((self.length, width), np.int64)
         weights = np.zeros(sources.shape, self.weights.dtype)
         sources[rows, columns], weights[rows, columns] = results, self.weights[results, terms]
-        return Table(sources, weights, len(self.sources))
+        return Table(sources, weights, len(self.sources), self.least_terms)
 
 
 def picked(x: Tensor, axis: int, sources: Array) -> Tensor:
@@ -52,7 +59,7 @@ class Resample(lg.autograd.Function):
     def forward(ctx: Any, x: Tensor, axis: int, table: Table) -> Tensor:
         ctx.axis, ctx.table = axis, table
         terms = picked(x, axis, table.sources)
-        if not (table.weights == 1).all():
+        if table.least_terms > 1 or not (table.weights == 1).all():
             weights = lg.tensor(table.weights, dtype=x.dtype, device=x.device)
             weights = weights.view(*weights.shape, *[1] * (x.ndim - axis - 1))
             terms = (terms * weights).where(weights != 0, 0)  # an unused entry may point at an infinity
@@ -63,23 +70,44 @@ class Resample(lg.autograd.Function):
         return Resample.apply(gradients[0], ctx.axis, ctx.table.turned()), None, None
 
 
-def areas(length: int, size: int) -> Table:
+def areas(length: int, size: int, least_terms: int = 1) -> Table:
     """Averages over `size` stretches that cover the input. A short stretch repeats its last source with weight 0."""
     results = np.arange(size)[:, None]
     starts, stops = results * length // size, -(-(results + 1) * length // size)
-    sources = starts + np.arange((stops - starts).max())
-    return Table(np.minimum(sources, stops - 1), (sources < stops) / (stops - starts), length)
+    sources = starts + np.arange(max((stops - starts).max(), least_terms))
+    return Table(np.minimum(sources, stops - 1), (sources < stops) / (stops - starts), length, least_terms)
+
+
+def _divide(sizes: Sequence[int], lengths: Sequence[int]) -> bool:
+    return all(size and length % size == 0 for size, length in zip(sizes, lengths, strict=True))
+
+
+def area_terms(x: Tensor, sizes: Sequence[int]) -> int | None:
+    """The least terms in the tables for adaptive pooling of the last axes, or None to pool in equal blocks.
+
+    Blocks are the fastest, and then the narrowest tables. But each is another form of graph, with plans of its own.
+    So once a pooling has met changing lengths that its sizes do not all divide, it keeps to the form that suits any.
+    """
+    lengths, pooling = x.shape[-len(sizes) :], (x.device, x.shape[1 : -len(sizes)], tuple(sizes))
+    if not x.is_cpu:  # the host has no plans that sizes share
+        if len(_first_lengths) >= MOST_POOLINGS:
+            _first_lengths.clear()
+        first = _first_lengths.setdefault(pooling, lengths)
+        if first is None or (first != lengths and not (_divide(sizes, first) and _divide(sizes, lengths))):
+            _first_lengths[pooling] = None
+            return 2
+    return None if _divide(sizes, lengths) else 1
 
 
 def averaged(x: Tensor, sizes: Sequence[int]) -> Tensor:
     """Adaptive average pooling of the last axes."""
-    lengths, first = x.shape[-len(sizes) :], x.ndim - len(sizes)
-    if all(size and length % size == 0 for length, size in zip(lengths, sizes, strict=True)):
+    lengths, first, terms = x.shape[-len(sizes) :], x.ndim - len(sizes), area_terms(x, sizes)
+    if terms is None:
         blocks = [n for length, size in zip(lengths, sizes, strict=True) for n in (size, length // size)]
         return x.reshape(*x.shape[:first], *blocks).mean(list(range(first + 1, first + len(blocks), 2)))
     result = _internal.wide(x)
     for axis, (length, size) in enumerate(zip(lengths, sizes, strict=True), first):
-        result = Resample.apply(result, axis, areas(length, size)) if size else result.narrow(axis, 0, 0)
+        result = Resample.apply(result, axis, areas(length, size, terms)) if size else result.narrow(axis, 0, 0)
     return result.to(x.dtype)
 
 
@@ -117,7 +145,19 @@ def _table(
     if antialias:  # what lies outside is left out, where otherwise the edge is repeated
         weights = weights * ((sources >= 0) & (sources < length))
         weights /= weights.sum(1, keepdims=True)
-    return Table(sources.clip(0, length - 1), weights, length)
+    return Table(sources.clip(0, length - 1), weights, length, 2 if size >= length else 1)
+
+
+def _undoes_a_stride(table: Table, offset: int) -> bool:
+    """Whether it is a `Repeat` to a size that a stride may have made this length of, as in a U-Net.
+
+    Other sizes are seldom multiples of the length, and more often have positions that round down.
+    """
+    size, length = len(table.sources), table.length
+    stride = round(size / length)
+    if stride < 2 or abs(size - stride * length) >= stride:
+        return False
+    return np.array_equal(table.sources, (np.arange(size)[:, None] * length + offset) // size)
 
 
 _RANKS = {"nearest": 0, "nearest-exact": 0, "area": 0, "linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
@@ -171,10 +211,14 @@ def interpolate(
         return averaged(input, sizes)
     result = _internal.wide(input)
     for axis, (length, new, factor) in enumerate(zip(input.shape[2:], sizes, factors, strict=True), 2):
+        is_sized = factor is None
         if recompute_scale_factor or (new == length and mode not in ("nearest-exact", "bicubic") and not antialias):
             factor = None  # in those modes PyTorch copies an axis whose size does not change
         table = _table(mode, length, new, factor, bool(align_corners), antialias, input.dtype)
-        if new % length == 0 and np.array_equal(table.sources, np.arange(length).repeat(new // length)[:, None]):
+        offset = length // 2 if mode == "nearest-exact" else 0
+        if is_sized and _undoes_a_stride(table, offset) and can_repeat(result, axis, new):
+            result = Repeat.apply(result, axis, new, offset)
+        elif new % length == 0 and np.array_equal(table.sources, np.arange(length).repeat(new // length)[:, None]):
             result = result.repeat_interleave(new // length, axis)
         else:
             result = Resample.apply(result, axis, table)

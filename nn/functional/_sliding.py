@@ -81,7 +81,7 @@ def fitted(name: str, shape: Sequence[int], slides: Sequence[Slide], room: Seque
 def padded(x: Tensor, widths: Sequence[tuple[int, int]], fill: float = 0) -> Tensor:
     """`x` with (before, after) elements added to each of its last axes, or cut off where that is negative."""
     amounts = [amount for pair in reversed(widths) for amount in pair]
-    return _internal.pad(x, amounts, value=_internal.Fixed(fill)) if any(amounts) else x
+    return _internal.pad_fixed(x, amounts, _internal.Fixed(fill)) if any(amounts) else x
 
 
 def framed(

@@ -78,6 +78,11 @@ def test_any_batch_is_offered_only_where_rows_are_independent(export, code):
     assert function["inputs"][0]["shape"] == [None if code in APART else 4, 4, 4]
 
 
+def test_a_crop_or_padding_that_leaves_the_batch_alone_keeps_rows_apart_on_any_device(device, export):
+    manifest = export(lambda x: F.pad((x * 2)[: len(x)], (1, 1, 0, 0)), lg.zeros(4, 4))
+    assert manifest["functions"]["forward"]["fixed"] is None
+
+
 def test_attention_is_fused_from_any_device(device, export):
     manifest = export(small_gpt2(n_layer=1), lg.zeros(1, 8, dtype=lg.int64))
     assert any(kernel["name"].startswith("attention") for kernel in manifest["kernels"])
