@@ -49,6 +49,7 @@ _FORMS: Forms = {
     Do.QUICK_EXP: "exp({0})",
     Do.PACK: "float16_pair({0}, {1})",
     Do.BARRIER: "workgroupBarrier()",
+    Do.VOTE: "vote({0}, {1})",
 }
 _PAIR_COMPARISONS = {
     Op.LT: "lt_i64({0}, {1})",
@@ -70,6 +71,8 @@ _PAIR_CASTS = {
     ("i32", "f64"): "f64_from_i64(i64_from_i32({0}))",
     ("u32", "f64"): "f64_from_i64(vec2<u32>({0}, 0u))",
 }
+# Their functions end by choosing between the result and a hidden NaN, which no compiler can reason across.
+_SELF_HIDING = (Op.MAX, Op.MIN, Op.EXP, Op.DIV)
 # Floats between these can be literals. Compilers disagree about those at the ends of the range.
 _SMALLEST, _LARGEST = 1.2e-38, 3.4e38
 # In place of the prelude's, with `Limits.packs_float16`. The zero keeps a compiler from undoing it with an unpack.
@@ -140,8 +143,9 @@ class _Printer(Printer):
         high, low = divmod(wide_bits(value), 1 << 32)
         return f"vec2<u32>({low:#x}u, {high:#x}u)"
 
-    def loop(self, counter: str, start: str, stop: str) -> list[str]:
-        return [f"for (var {counter} = {start}; {counter} < {stop}; {counter}++) {{"]
+    def loop(self, counter: str, start: str, stop: str, stride: str = "") -> list[str]:
+        advance = f"{counter} += {stride}" if stride else f"{counter}++"
+        return [f"for (var {counter} = {start}; {counter} < {stop}; {advance}) {{"]
 
     def define(self, statement: Statement, result: Value, args: list[str]) -> list[str]:
         if statement.op is Do.DECLARE:
@@ -160,7 +164,7 @@ class _Printer(Printer):
         elif hides and _may_cancel(statement):
             args[0] = f"hidden({args[0]})"
         expression = self._expression(statement, result, args)
-        expression = f"hidden({expression})" if hides else expression
+        expression = f"hidden({expression})" if hides and statement.op not in _SELF_HIDING else expression
         return [*lines, f"let {result.name} = {expression};"]
 
     def act(self, statement: Statement, args: list[str]) -> list[str]:
@@ -282,5 +286,7 @@ def print_kernel(kernel: Kernel, limits: Limits, lane_stores: bool = False, subg
     if any("zero_bits" in function for function in functions):
         head.append("var<private> zero_bits: u32;")
         start.append("  zero_bits = place.z;")  # the grid has two axes
+    if Do.VOTE in used:
+        functions.append(matrices.VOTING)
     directives = _directives(used, arrays, limits.matrix_unit, subgroup_directives)
     return "\n\n".join([directives + "\n".join(head), *functions, "\n".join([*start, *body, "}"])]) + "\n"

@@ -7,11 +7,12 @@ import weakref
 import pytest
 import torch
 import transformers
+from support.dry_run import dry_device
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torch_device.architectures import make
-from torch_device.comparing import assert_close, gradients, to, twins
+from torch_device.comparing import assert_close, assert_same_on_both, gradients, to, twins
 
 import lazygrad as lg
 
@@ -94,6 +95,28 @@ def test_training_is_replayed(style, name, options, wgpu, recordings):
 
 def test_training_in_kernels(wgpu, device):
     train_both(zeroing_first, lambda model: torch.optim.AdamW(model.parameters(), 0.01), wgpu)
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": True}], ids=["plain", "fused"])
+def test_counts_of_steps_come_apart_and_are_saved(options, tmp_path):
+    def run(device):
+        weights = [torch.full((2,), 1.0 + i, device=device, requires_grad=True) for i in range(3)]
+        optimizer = torch.optim.AdamW(weights, lr=0.1, **options)
+
+        def step(used):
+            optimizer.zero_grad()
+            sum(weights[i].square().sum() for i in used).backward()
+            optimizer.step()
+
+        step = step if device.type == "cpu" else lg.jit(step)
+        for _ in range(2):
+            for used in [(0, 1, 2)] * 3 + [(0, 1), (1, 2), (1,)] * 3:
+                step(used)
+            torch.save(optimizer.state_dict(), tmp_path / "state")
+            optimizer.load_state_dict(torch.load(tmp_path / "state"))
+        return weights, [optimizer.state[weight]["step"] for weight in weights]
+
+    assert_same_on_both(run, 1e-4)
 
 
 def test_an_optimizer_that_counts_on_the_cpu_does_not_drift(wgpu):
@@ -297,6 +320,38 @@ def test_what_lives_on_the_cpu_is_never_frozen(wgpu):
     for draw in (lambda: torch.rand(1).to(wgpu), lambda: torch.rand(1, device=wgpu, generator=generator)):
         jitted = lg.jit(draw)
         assert len({jitted().item() for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("count", [4, 300_000])
+@pytest.mark.parametrize("alias", [torch.Tensor.numpy, lambda table: table.data], ids=["numpy", "data"])
+def test_a_write_on_the_cpu_that_pytorch_does_not_count(alias, count, wgpu, recordings):
+    table = torch.zeros(count)
+    total = lg.jit(lambda: table.to(wgpu).sum())
+    assert total().item() == total().item() == 0 and len(recordings) == 1
+    alias(table)[1] = 5
+    assert total().item() == 5
+
+
+@pytest.mark.parametrize("library", [torch, lg], ids=["theirs", "ours"])
+def test_replay_makes_its_calls_at_once(library, wgpu, adapter):
+    def stepper():
+        state = torch.arange(3.0, device=wgpu) if library is torch else lg.arange(3.0)
+        return lg.jit(lambda: {"sum": state.mul_(2).sum()})
+
+    lg.set_default_device("wgpu")
+    step = stepper()
+    assert [lg.replay(step, 5)["sum"].item() for _ in range(2)] == [3 * 2**5, 3 * 2**10]
+    lg.set_default_device(dry_device())
+    step = stepper()
+    lg.replay(step, 17)
+    before = lg.stats().submits
+    assert isinstance(lg.replay(step, 16)["sum"], library.Tensor) and lg.stats().submits == before + 1
+
+
+def test_replay_of_a_step_accumulates_each_gradient(wgpu, device):
+    weight = torch.ones(2, device=wgpu, requires_grad=True)
+    lg.replay(lg.jit(lambda: (weight * 2).sum().backward()), 9)
+    assert weight.grad.tolist() == [18, 18]
 
 
 def test_dropout_draws_anew_and_follows_the_seed(wgpu, recordings):

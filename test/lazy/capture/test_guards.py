@@ -238,6 +238,9 @@ ROUTES = {
     "python module": ("a = types.ModuleType('settings'); a.b = 0", "a.b", "a.b = v"),
     "array": ("a = np.zeros(3)", "a.sum()", "a[1] = v"),
     "large array": ("a = np.zeros(200_000)", "a.mean()", "a[:] = v"),
+    "element of a large array": ("a = np.zeros(200_000)", "a.sum()", "a[1] = v"),
+    "large array with gaps": ("a = np.zeros((200_000, 2))[:, 0]", "a.sum()", "a[1] = v"),
+    "large read-only view": ("b = np.zeros(200_000); a = np.broadcast_to(b, (2, 200_000))", "a[0].sum()", "b[1] = v"),
     "tensor": ("a = [lg.zeros(())]", "a[0]", "a[0] = lg.tensor(v)"),
     "tensor's data": ("a = lg.zeros(0)", "len(a)", "a.data = lg.zeros(v)"),
     "tensor's attribute": ("a = lg.zeros(()); a.b = 0", "a.b", "a.b = v"),
@@ -667,3 +670,9 @@ def test_the_warning_names_the_value_and_the_cure():
     assert "since `n` keeps changing" in warning_of(lambda i: shifted(x, i))
     slope = lg.jit(lambda x: lg.autograd.grad(x.requires_grad_().sin(), x))
     assert "`x` is always another leaf" in warning_of(lambda i: slope(lg.ones((), requires_grad=True)))
+
+
+def test_an_array_that_is_slow_to_compare_is_named():
+    corpus = np.zeros(20 << 20, np.uint8)
+    with pytest.warns(UserWarning, match="read all 20 MiB of .*corpus"):
+        lg.jit(lambda x: x + len(corpus))(lg.ones(2))
