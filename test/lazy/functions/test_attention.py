@@ -69,7 +69,7 @@ def test_with_no_keys_nothing_of_them_is_read(device):
 @pytest.mark.parametrize(("width", "length"), [(8, 38_000), (64, 16_384), (128, 9_800)])
 def test_long_sequences_stay_within_mesas_limit_on_loops(width, length):
     device = dry_device(Limits(shared_bytes=32 << 10, subgroup=8, unroll=False, units=4, loop_steps=60_000))
-    x = lg.ones(1, 1, length, width, device=device).clone().requires_grad_()
+    x = lg.ones(1, 1, length, width, device=device).clone().realize().requires_grad_()
     (gradient,) = lg.autograd.grad(attend(x, x, x).sum(), [x])
     assert sum(kernel.name.startswith("attention") for kernel in lg.explain(gradient).kernels) == 3
 
