@@ -91,6 +91,12 @@ def _is_one_number_repeated(node: Node) -> bool:
     return node.op is Op.EXPAND and node.srcs[0].op in (Op.CONST, Op.SCALAR)
 
 
+def _repeats(node: Node, body: Inlined) -> bool:
+    """Whether `node` is a view that is far larger than anything it loads, and so is never worth storing."""
+    largest = max(map(_elements, body.loads), default=0)
+    return node.op in MOVEMENT and 0 < FAR_LARGER * largest < _elements(node)
+
+
 def _reorders(node: Node) -> bool:
     return node.op is Op.RESHAPE and node.srcs[0].op is Op.PERMUTE
 
@@ -230,7 +236,7 @@ class _Marker:
             return True
         buffers = list(body.loads)
         # A node too large for any buffer can only be inlined, and then it is its readers that must fit.
-        if node.nbytes <= self.limits.buffer_bytes:
+        if (node in self.storage or not _repeats(node, body)) and node.nbytes <= self.limits.buffer_bytes:
             buffers.append(node)
         needs_fault_buffer = node in self.storage.in_place or body.uses_fault_buffer
         return bindings(buffers, self.limits, needs_fault_buffer) <= self.limits.bindings
@@ -254,7 +260,7 @@ class _Marker:
 
     def _why_store(self, node: Node, body: Inlined) -> str | None:
         """Why to store a node that could be inlined."""
-        if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND:
+        if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND and not _repeats(node, body):
             return "its kernel is long enough"
         if _narrows_a_product(node, body):
             return "it takes half the memory of the product that it rounds"
