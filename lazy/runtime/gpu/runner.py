@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 PATIENCE = 4  # runs whose results may go unread before a plan stops sending them to the host
 MAX_MIRRORED, MIRROR_BYTES = 8, 2048  # small results travel to the host with the submit that computes them
+# Sets of buffers that a plan stays bound to. A short one keeps more, since it may serve each layer of a model in turn.
+FEWEST_BINDINGS, MOST_BINDINGS, BOUND_LAUNCHES = 8, 64, 1024
 
 # A plan is one submit unless it is longer than this, counting a byte as 10 operations. Then the device can start
 # while the host is still recording, and a desktop's watchdog never sees one long job.
@@ -125,8 +127,9 @@ class PlanRunner(Executable):
         self.weight = sum(kernel.length for kernel in {launch.kernel for launch in plan.launches})
         self.outputs = tuple(plan.outputs)
         self.overwrites = plan.overwrites
-        self._bound: BoundedCache[tuple[Memory, ...], tuple[Any, ...]] = BoundedCache(8)
-        self._dispatches: BoundedCache[tuple[Any, ...], Any] = BoundedCache(8 * len(plan.launches) + 8)
+        kept = max(FEWEST_BINDINGS, min(MOST_BINDINGS, BOUND_LAUNCHES // max(len(plan.launches), 1)))
+        self._bound: BoundedCache[tuple[Memory, ...], tuple[Any, ...]] = BoundedCache(kept)
+        self._dispatches: BoundedCache[tuple[Any, ...], Any] = BoundedCache(kept * (len(plan.launches) + 1))
         self._last_taken: Sequence[Memory] = ()
         self._last_bound: tuple[Memory, ...] = ()
         self._last_dispatches: tuple[Any, ...] = (None,) * len(plan.launches)

@@ -105,3 +105,14 @@ def test_state_that_is_written_in_place_keeps_nothing_of_its_old_value(device):
     advance()
     with pytest.raises(IndexError, match="index 3"):
         table[index].tolist()
+
+
+def test_a_plan_that_serves_many_layers_in_turn_stays_bound_to_each(bound):
+    layers, x = [lg.nn.Linear(32, 32) for _ in range(24)], lg.ones(40, 32).realize()
+    for turn in range(5):
+        if turn == 3:
+            bound.clear()
+        h = x
+        for layer in layers:
+            h = layer(h).detach().realize()
+    assert not bound
