@@ -100,12 +100,14 @@ class _Chooser:
         # A lane's share of a row must be one load too, or neighbouring lanes would load far apart.
         source = source_of(operand)
         is_one_load = source in group.inputs and self.width * source.dtype.itemsize <= WIDEST_LOAD
+        # A short kernel is shaped to hide its prologue. One that unpacks weights for several rows is too long for that.
+        self.hides_prologue = bool(statistics) and (self.rows == 1 or self.width <= CHUNK)
         self.is_staged = bool(statistics) or not is_one_load  # even a view has statistics, if they give its start
 
     def _is_short_of_workgroups(self, teams: int, leads_each: int) -> bool:
         groups = self.all_columns / (teams * leads_each * self.columns_per_lead)
         # Each workgroup repeats a prologue, whose registers may leave no room for a second on the same unit.
-        return groups < (0.5 if self.statistics else 0.75) * self.limits.units
+        return groups < (0.5 if self.hides_prologue else 0.75) * self.limits.units
 
     def _most_leads(self, columns: int) -> int:
         """For a team that would like so many columns."""
@@ -163,7 +165,7 @@ class _Chooser:
         most_steps = in_flight * self.word // (columns * self.width) if self.limits.unroll else 1
         if self.is_staged:
             most_steps = min(most_steps, staged_words // (self.rows * lanes * self.width))
-        if self.limits.is_shader and not self.statistics:  # with them, the first chunk is written out beside the loop
+        if self.limits.is_shader and not self.hides_prologue:
             per_weight = self.rows + (UNPACKING if self.width > CHUNK else 0)
             most_steps = min(most_steps, LONGEST_CHUNK // (columns * self.width * per_weight))
         steps = ceil_div(self.words, lanes)

@@ -168,6 +168,18 @@ def test_paired_products_keep_within_a_browsers_buffers():
     assert most_bindings(kernels) <= 8
 
 
+@pytest.mark.parametrize("rows", [2, 4, 8])
+def test_a_norm_does_not_make_a_quantized_product_several_times_as_long(dry, rows):
+    packed, scales = given(4096, 128, 16, dtype=lg.uint8), given(4096, 128, dtype=lg.float16)
+
+    def lines(norm):
+        result = F.linear(norm(given(rows, 4096, dtype=lg.float16)), few_rows.from_4_bits(packed, scales))
+        (kernel,) = lg.explain(result).kernels
+        return kernel.source.count("\n")
+
+    assert lines(lambda x: F.rms_norm(x, (4096,))) < 2.5 * lines(lambda x: x)
+
+
 def shared_bytes(kernel):
     arrays = re.findall(r"var<workgroup> \w+: array<(vec4)?<?\w+>?, (\d+)>", kernel.source)
     return sum(int(size) * (16 if vector else 4) for vector, size in arrays)
