@@ -28,6 +28,7 @@ NODE_BYTES = 1024  # of the host's memory, for a node and for its step in a plan
 PIECE_BYTES = 128 << 10  # the least that a piece frees
 SMALL_BYTES = 1024  # a few totals
 PIECE_NODES = 8192  # how much further to look for a good cut
+LOOSE_END = 8  # nodes after the last cut, such as a mean's division, that are not worth a plan of their own
 
 
 @dataclass(eq=False)
@@ -108,6 +109,8 @@ def pieces(chosen: Sequence[Backlog], before: int) -> list[list[Node]]:
     found, start = [], 0
     while (earliest := int(np.searchsorted(freed, PIECE_BYTES + (freed[start - 1] if start else 0)))) < len(nodes):
         cut = earliest + int(stored[earliest : earliest + PIECE_NODES].argmin())
+        if len(nodes) - cut <= LOOSE_END and stored[-1] <= stored[cut] and nodes[-1].serial < before:
+            cut = len(nodes) - 1
         if nodes[cut].serial >= before or stored[cut] > most_stored:
             break
         piece = [node for node in nodes[start : cut + 1] if node.srcs]

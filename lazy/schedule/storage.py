@@ -39,6 +39,7 @@ FAR_LARGER = 4  # times the size of anything that it loads
 PACKED = 0.75  # of its own bytes, in all that it loads
 TINY, SMALL = 16, 8192  # elements
 FEW_LOADS = 3  # of a tiny node that is computed again wherever it is read
+MANY_TERMS = 4  # reductions in one sum
 MAX_INLINED = 64  # nodes between two stored ones
 MAX_REORDERS = 6  # reshapes of a permute among them, each of which adds divisions
 MAX_PADS = 4  # slice updates that may be inlined on top of each other, as selects
@@ -51,6 +52,7 @@ _OWN_KERNEL = {
     Op.ATTENTION: "it is attention",
     Op.STORE: "it was asked to be kept in memory",
 }
+_RUNNING_TOTAL = "it is a running total"
 
 
 @dataclass
@@ -258,12 +260,27 @@ class _Marker:
                 savings[src] = saved
         return max(savings, key=lambda src: (savings[src], src.serial), default=None)
 
+    def _is_running_total(self, node: Node, body: Inlined) -> bool:
+        """Whether it only adds up many reductions, as the gradient of a weight that a loop uses at each turn does.
+
+        Stored, each further sum is the epilogue of its term. So every turn has the same kernel, and no term waits.
+        """
+        if node.op is not Op.ADD or _elements(node) <= TINY:  # many scalars, as in a norm, are best added at once
+            return False
+        if not all(each.op is Op.ADD or each.op in MOVEMENT for each in body.nodes):
+            return False
+        terms = sum(load.op is Op.REDUCE and load.size == node.size for load in body.loads)
+        goes_on = terms > 0 and any(self.storage.reasons.get(load) is _RUNNING_TOTAL for load in body.loads)
+        return goes_on or terms >= MANY_TERMS
+
     def _why_store(self, node: Node, body: Inlined) -> str | None:
         """Why to store a node that could be inlined."""
         if len(body.nodes) > MAX_INLINED and node.op is not Op.EXPAND and not _repeats(node, body):
             return "its kernel is long enough"
         if _narrows_a_product(node, body):
             return "it takes half the memory of the product that it rounds"
+        if self._is_running_total(node, body):
+            return _RUNNING_TOTAL
         if _has_long_index_arithmetic(node, body):
             return "its index arithmetic is long enough"
         if node.op is Op.COMMIT and node in self.held:

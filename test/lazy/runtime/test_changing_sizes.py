@@ -46,9 +46,9 @@ class Decoder(nn.Module):
 
 
 class Recurrent(nn.Module):
-    def __init__(self):
+    def __init__(self, layer=nn.RNN):
         super().__init__()
-        self.words, self.loop, self.head = nn.Embedding(50, 24), nn.RNN(24, 24, batch_first=True), nn.Linear(24, 50)
+        self.words, self.loop, self.head = nn.Embedding(50, 24), layer(24, 24, batch_first=True), nn.Linear(24, 50)
 
     def forward(self, ids):
         return self.head(self.loop(self.words(ids))[0])
@@ -119,10 +119,18 @@ def test_a_cache_that_grows_by_cat_keeps_its_kernels_and_mostly_its_memory(dry):
     assert any(name.startswith("matvec") for name in dry.launched[-6:])
 
 
-def test_a_recurrent_layer_is_scheduled_for_each_length_and_soon_compiles_little(dry):
+def test_a_recurrent_layer_is_scheduled_for_each_length_and_soon_compiles_nothing(dry):
     step = trainer(Recurrent())
-    first, _ = compiles_of(step, map(ids, [9, 14, 11, 15, 10]))
-    assert compiles_of(step, map(ids, [13, 17, 19]))[1] < first / 3  # only the sums over its steps are new
+    first, total = compiles_of(step, map(ids, [9, 14, 11, 15, 10]))
+    assert total <= 3 * first and compiles_of(step, map(ids, [13, 17, 19]))[1] == 0
+
+
+def test_a_pass_that_is_long_enough_for_a_survey_keeps_its_mean_in_its_plan(dry):
+    model = Recurrent(nn.LSTM).requires_grad_(False)
+    lg.realize(*model.parameters())
+    compiles_of(lambda x: model(x).mean(), map(ids, [41, 45, 43]))
+    assert compiles_of(lambda x: model(x).mean(), map(ids, [47, 42, 46]))[1] == 0
+    assert not any(name.startswith("div_1") for name in dry.launched)
 
 
 def test_sizes_that_keep_coming_get_a_static_plan_and_each_waits_longer(dry):
@@ -246,7 +254,7 @@ def test_a_bad_index_names_the_true_size_and_the_profile_the_true_work(gpu):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("make", [Decoder, cnn])
+@pytest.mark.parametrize("make", [Decoder, Recurrent, cnn])
 def test_training_matches_numpy(gpu, make):
     def losses(device):
         lg.set_default_device(device)
