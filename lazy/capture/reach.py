@@ -52,6 +52,7 @@ from lazygrad.capture.packages import (
 )
 from lazygrad.capture.readers import (
     MISSING,
+    any_can_change,
     array_state,
     bytes_compared,
     cached_objects,
@@ -109,6 +110,15 @@ def _warn_if_slow_to_compare(path: str, value: Any) -> None:
         warnings.warn(
             f"jit must read all {nbytes >> 20:,} MiB of {path} at each call, to see whether it has changed. "
             "Keep that array out of the function's reach, or make it a tensor",
+            stacklevel=1,
+        )
+
+
+def _warn_if_entries_can_change(path: str, container: Any) -> None:
+    if any_can_change([*container, *container.values()] if isinstance(container, dict) else container):
+        warnings.warn(
+            f"jit does not look inside the {len(container):,} entries of {path}, so it will miss a change within one. "
+            "Keep that container out of the function's reach, and pass the entries that it needs",
             stacklevel=1,
         )
 
@@ -374,6 +384,8 @@ class Reach:
     def _container(self, path: str, container: Any, use: Use = _WHOLE) -> None:
         """`use` is what is done with each entry."""
         is_long = len(container) > MAX_ENTRIES
+        if is_long:
+            _warn_if_entries_can_change(path, container)
         if isinstance(container, (tuple, frozenset)):
             found = [] if is_long else [(f"{path}[{i}]", entry) for i, entry in enumerate(container)]
         elif type(container) is set and not container:
@@ -418,7 +430,7 @@ class Reach:
         elif issubclass(kind, (np.ndarray, array.array)):
             self.guards.add_computed(path, partial(array_state, value), array_state(value))
             _warn_if_slow_to_compare(path, value)
-            if kind is np.ndarray and value.dtype == object and value.size <= MAX_ENTRIES:
+            if kind is np.ndarray and value.dtype == object:
                 self._visit(path, tuple(value.flat))
         elif issubclass(kind, (random.Random, np.random.RandomState, np.random.Generator)):
             self.guards.add_computed(f"the random state of {path}", partial(random_state, value), random_state(value))

@@ -7,7 +7,7 @@ import operator
 import random
 import weakref
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextvars import ContextVar
 from types import CellType
 from typing import Any
@@ -56,6 +56,16 @@ def cached_objects(function: Any) -> tuple[Any, ...]:
 
 def _can_change(value: Any) -> bool:
     return type(value).__hash__ is None or (bool(type(value).__dictoffset__) and not callable(value))
+
+
+def any_can_change(values: Iterable[Any]) -> bool:
+    """Among `values`, and in the tuples there."""
+    waiting = list(values)
+    while waiting:
+        if any(map(_can_change, dict(zip(map(type, waiting), waiting, strict=True)).values())):  # one of each class
+            return True
+        waiting = [part for each in waiting if isinstance(each, (tuple, frozenset)) for part in each]
+    return False
 
 
 def has_cached(function: Any, objects: tuple[Any, ...]) -> bool:

@@ -676,3 +676,20 @@ def test_an_array_that_is_slow_to_compare_is_named():
     corpus = np.zeros(20 << 20, np.uint8)
     with pytest.warns(UserWarning, match="read all 20 MiB of .*corpus"):
         lg.jit(lambda x: x + int(corpus.max()))(lg.ones(2))
+
+
+@pytest.mark.parametrize(
+    "collect",
+    [list, tuple, lambda rows: dict(enumerate(rows)), lambda rows: [(0, row) for row in rows], np.array],
+    ids=["list", "tuple", "dict", "pairs", "array"],
+)
+def test_a_container_that_is_too_long_to_look_into_is_named(collect):
+    rows, last = collect([{"scale": 2.0} for _ in range(5000)]), 4999
+    with pytest.warns(UserWarning, match="inside the 5,000 entries of .*rows"):
+        lg.jit(lambda x: x * len(str(rows[last])))(lg.ones(2))
+
+
+def test_a_long_container_of_what_cannot_change_gets_no_warning():
+    merges, last = {(str(i), "b"): (i, (0.5, None)) for i in range(5000)}, ("4999", "b")
+    with warnings.catch_warnings(action="error"):
+        assert lg.jit(lambda x: x * merges[last][0])(lg.ones(())).item() == 4999
