@@ -12,6 +12,7 @@ import gc
 import importlib.util
 import os
 import shutil
+import signal
 import sys
 
 import pytest
@@ -186,6 +187,14 @@ def _no_sizes_seen():
     for device in devices._known.values():
         if isinstance(device._opened, KernelBackend):
             device._opened.forget_sizes()
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_works():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 
 
@@ -15,11 +13,3 @@ def webgpu(request):
     """The same, for the devices of the wgpu backend."""
     request.getfixturevalue({"wgpu": "adapter", "dawn": "dawn"}[request.param])
     return request.param
-
-
-@pytest.fixture(autouse=True)
-def _ctrl_c_works():
-    """A shell starts its background jobs with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
