@@ -37,25 +37,19 @@ from lazygrad.tensor import conversion, copying, hints, host, mutation, printing
 from lazygrad.tensor.arguments import DeviceLike
 from lazygrad.tensor.core import Tensor
 from lazygrad.tensor.mutation import in_place, reshaping_in_place
-from lazygrad.tensor.promotion import Fixed, is_operand
+from lazygrad.tensor.promotion import is_operand
 from lazygrad.tensor.size import Size
 
 Operator = Callable[[Tensor, Any], Tensor]
 
-_USUAL_OPERANDS = frozenset((Tensor, float, int, Fixed))
-
 
 def _operator(op: Callable[[Any, Any], Tensor]) -> Operator:
     """Python gives the other operand its turn, or its own TypeError, when that is of a type we do not know."""
-    return lambda self, other: (
-        op(self, other) if type(other) in _USUAL_OPERANDS or is_operand(other) else NotImplemented
-    )
+    return lambda self, other: op(self, other) if is_operand(other) else NotImplemented
 
 
 def _reflected(op: Callable[[Any, Any], Tensor]) -> Operator:
-    return lambda self, other: (
-        op(other, self) if type(other) in _USUAL_OPERANDS or is_operand(other) else NotImplemented
-    )
+    return lambda self, other: op(other, self) if is_operand(other) else NotImplemented
 
 
 class Methods:
