@@ -52,8 +52,8 @@ class Block(ABC):
     @abstractmethod
     def owned_rows(self, node: Node) -> Rows: ...
 
-    @abstractmethod
-    def streamed_rows(self, node: Node) -> Rows: ...
+    def streamed_rows(self, node: Node) -> Rows:
+        return self.owned_rows(node)._replace(height=self.blocking.step)
 
     @abstractmethod
     def fill(self, rows: Rows, first: Expr, are_keys: bool) -> None:

@@ -74,9 +74,6 @@ class SlabBlock(Block):
     def owned_rows(self, node: Node) -> Rows:
         return Rows(node, self.array, self.blocking.block, round_up(node.shape[-1], 4 * self.blocking.lanes))
 
-    def streamed_rows(self, node: Node) -> Rows:
-        return self.owned_rows(node)._replace(height=self.blocking.step)
-
     def fill(self, rows: Rows, first: Expr, are_keys: bool) -> None:
         """It keeps nothing: the owned rows are loaded anew at each step."""
 

@@ -86,9 +86,6 @@ class OpaqueBlock(Block):
         width = round_up(int(node.shape[-1]), narrowest(self.unit, self.blocking.lanes))
         return Rows(node, self.array, self.blocking.block, width)
 
-    def streamed_rows(self, node: Node) -> Rows:
-        return self.owned_rows(node)._replace(height=self.blocking.step)
-
     def _lefts(self, tile: OperandTile) -> Fragments:
         rows, terms = range(0, self.height, self.unit.m), range(0, tile.width, self.unit.k)
         return [[tile.left(self.top + i, Expr(k)) for i in rows] for k in terms]
