@@ -39,6 +39,13 @@ _EXACT = frozenset((Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.FLOOR, Op.ROUND))
 _INT32_END = 1 << 31
 
 
+def _is_exact(node: Node) -> bool:
+    """Whether the result of an op fits its narrow dtype with no rounding. Both 16-bit floats hold every byte."""
+    if node.op is Op.CAST:
+        return node.dtype.kind == "float" and node.srcs[0].dtype.itemsize == 1
+    return node.op in _EXACT
+
+
 class Evaluator:
     def __init__(self, code: Builder, inputs: dict[Node, Array], scalars: dict[Node, int]) -> None:
         self.code = code
@@ -156,7 +163,7 @@ class Evaluator:
             args = [code.opaque(arg) for arg in args]
         result = code.convert(args[0], type) if op is Op.CAST else code.op(op, *args, type=type)
         is_narrow = node.dtype.itemsize < WORD and type != "bool"
-        if is_narrow and op not in _EXACT:
+        if is_narrow and not _is_exact(node):
             result = code.op(Do.NARROW, result, detail=node.dtype)
         return result
 

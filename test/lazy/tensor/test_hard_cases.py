@@ -73,6 +73,13 @@ def test_half_precision_is_computed_in_float32():
     close(lg.ones(70_000, dtype=lg.float16).mean(), 1)
 
 
+@pytest.mark.parametrize("dtype", [lg.float16, lg.bfloat16])
+def test_16_bit_floats_hold_every_byte_and_round_wider_integers(dtype):
+    for values, byte in ((range(256), lg.uint8), (range(-128, 128), lg.int8)):
+        assert lg.tensor(list(values), dtype=byte).to(dtype).float().tolist() == list(values)
+    assert lg.tensor([2049], dtype=lg.int32).to(dtype).float().item() == 2048
+
+
 def test_long_sums():
     close(lg.ones(20_000_000, 2).mean(0), [1, 1])
 
