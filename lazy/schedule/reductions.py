@@ -40,6 +40,8 @@ FEWEST_TILED_ROWS = 4
 SHORT_ROW = 256  # is never split
 SMALL_REDUCTION = 1 << 20  # elements in all; a second launch would cost a smaller one more than it saves
 LONGEST_CONTIGUOUS_ROW, CONTIGUOUS_PART = 1 << 17, 1 << 15
+# An argmax takes several operations for each element, so a few rows of it are split sooner.
+LONGEST_SEARCH, SEARCH_PART = 1 << 15, 2048
 # Where neighbours in memory belong to different rows, few threads share a row, so parts are shorter.
 LONGEST_STRIDED_PART, SHORTEST_STRIDED_PART = 8192, 128
 ROWS_PER_UNIT = 128  # that it takes to fill the device
@@ -62,33 +64,46 @@ def choose_parts(node: Node, storage: Storage, limits: Limits) -> int:
     return max(to_fill_device, ceil_div(columns, LONGEST_STRIDED_PART))
 
 
-def _partial(node: Node, kind: str, parts: int, storage: Storage, tile: Tile | None) -> Work:
-    """Work for a reduction of `kind` over each part of what `node` reduces."""
-    dtype = node.dtype if kind == node.arg.kind else node.srcs[0].dtype
-    partial = type(node)(Op.REDUCE, node.srcs, node.arg._replace(kind=kind, parts=parts), (parts, *node.shape), dtype)
-    storage.reasons[partial] = "it is one part of a long reduction"
-    body = storage.bodies[node]
-    return Work(partial, Inlined(body.nodes - {node} | {partial}, body.loads), tile=tile)
+def _plain_reductions(storage: Storage) -> list[Node]:
+    return [node for node in storage.bodies if node.op is Op.REDUCE and not is_contraction(node)]
+
+
+def _long_searches(storage: Storage) -> set[Node]:
+    """Each argmax or argmin of a few long rows, and the maximum or minimum of those rows, which it finds anyway."""
+    reductions = _plain_reductions(storage)
+    searched = {
+        (node.srcs, node.arg.axes, node.arg.kind.removeprefix("arg"))
+        for node in reductions
+        if node.arg.kind in ("argmax", "argmin")
+        and usual(node.size) < FEW_ROWS
+        and LONGEST_SEARCH < usual(reduced_length(node)) <= LONGEST_CONTIGUOUS_ROW
+        and runs_along_columns(node, storage)
+    }
+    return {node for node in reductions if (node.srcs, node.arg.axes, node.arg.kind.removeprefix("arg")) in searched}
 
 
 def _split(node: Node, parts: int, storage: Storage, limits: Limits, tile: Tile | None) -> list[Work]:
     """Work for the parts of a reduction, and for combining them. `node` stays, to pass the result to its readers."""
-    kind = node.arg.kind
+    kind, partials = node.arg.kind, []
 
-    def by_part(work: Work) -> Node:
-        return build.reshape(work.node, (parts, node.size))
+    def by_part(kind: str) -> Node:
+        """A reduction of `kind` over each part. An argmax and a maximum of the same rows share one."""
+        arg = node.arg._replace(kind=kind, parts=parts)
+        dtype = node.dtype if kind == node.arg.kind else node.srcs[0].dtype
+        key, body = (node.srcs, arg, dtype), storage.bodies[node]
+        if kind == "sum" or key not in storage.partials:  # a product's parts are too large to keep for another
+            storage.partials[key] = partial = type(node)(Op.REDUCE, node.srcs, arg, (parts, *node.shape), dtype)
+            storage.reasons[partial] = "it is one part of a long reduction"
+            partials.append(Work(partial, Inlined(body.nodes - {node} | {partial}, body.loads), tile=tile))
+        return build.reshape(storage.partials[key], (parts, node.size))
 
     if kind in ("argmax", "argmin"):
         # Each part finds a position and the value there. The result is the position that the best part found.
-        positions = _partial(node, kind, parts, storage, tile)
-        values = _partial(node, kind.removeprefix("arg"), parts, storage, tile)
-        partials = [positions, values]
-        combined = build.reduce(kind, by_part(values), (0,))
-        result = build.gather(by_part(positions), combined, 0)
+        positions, values = by_part(kind), by_part(kind.removeprefix("arg"))
+        combined = build.reduce(kind, values, (0,))
+        result = build.gather(positions, combined, 0)
     else:
-        values = _partial(node, kind, parts, storage, tile)
-        partials = [values]
-        result = combined = build.reduce(kind, by_part(values), (0,))
+        result = combined = build.reduce(kind, by_part(kind), (0,))
     node.op, node.srcs, node.arg = Op.STORE, (build.reshape(result, node.shape),), None
     storage.reasons[combined] = storage.reasons[node]
     storage.bodies[combined] = body_of(combined, storage)
@@ -110,7 +125,7 @@ def _settle_reduction(node: Node, storage: Storage, limits: Limits) -> list[Work
 
 def _swept_inputs(storage: Storage) -> set[Node]:
     """The stored nodes that a plain reduction passes over."""
-    reductions = [node for node in storage.bodies if node.op is Op.REDUCE and not is_contraction(node)]
+    reductions = _plain_reductions(storage)
     return {load for node in reductions for load in storage.bodies[node].loads if load.size == node.srcs[0].size}
 
 
@@ -140,12 +155,14 @@ def _settle_contraction(
 def list_work(nodes: list[Node], storage: Storage, limits: Limits, choose: ChooseTiling) -> list[Work]:
     """The work that the plan's results need, in order."""
     works: list[Work] = []
-    swept = _swept_inputs(storage)
+    swept, searches = _swept_inputs(storage), _long_searches(storage)
     for node in nodes:
         if node not in storage.reasons or node.size == 0:
             continue
         if is_contraction(node):
             works += _settle_contraction(node, swept, storage, limits, choose)
+        elif node in searches:
+            works += _split(node, ceil_div(usual(reduced_length(node)), SEARCH_PART), storage, limits, None)
         elif node.op is Op.REDUCE:
             works += _settle_reduction(node, storage, limits)
         else:

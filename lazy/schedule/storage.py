@@ -12,6 +12,7 @@ A node marked here may still stay in registers, if fusion puts all its readers i
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from lazygrad.codegen.contraction import is_contraction
@@ -62,6 +63,7 @@ class Storage:
     in_place: set[Node] = field(default_factory=set)  # those that write into the buffer of their base
     guarded: set[Node] = field(default_factory=set)  # those of them that stand for a COMMIT
     kept: set[Node] = field(default_factory=set)  # results and inputs that must outlive the plan
+    partials: dict[Hashable, Node] = field(default_factory=dict)  # the parts of split reductions, by what they compute
 
     def __contains__(self, node: object) -> bool:
         """Whether `node` is in memory."""

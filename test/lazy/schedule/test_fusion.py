@@ -94,6 +94,10 @@ def test_a_long_sum_and_a_thin_product_are_split():
     assert len(names(given(16384, 256).T @ given(16384, 256))) == 2
 
 
+def test_a_long_maximum_and_its_place_share_their_parts():
+    assert names(*given(2, 50_000).max(1)) == ["argmax_max_50x2016", "argmax_max_2x25"]
+
+
 def test_no_kernel_passes_the_binding_limit():
     lg.set_default_device(dry_device(Limits()))
     parts = [given(16) for _ in range(60)]

@@ -184,6 +184,14 @@ def the_place_of_the_least_in_a_split_row():
 
 
 @case
+def extremes_and_their_places_in_split_rows_with_ties_and_a_nan():
+    x = given(3, 33_001)
+    x[0, -1], x[1, 20_000], x[1, 30_000] = 10, math.nan, math.nan
+    x.realize()
+    return [*x.max(1), *x.min(1), x.amax(), (-x).amax(1)]
+
+
+@case
 def an_infinite_last_term_in_a_tile_that_overhangs():
     a, b = given(32, 20).abs() + 1, given(20, 32, seed=1).abs() + 1
     a[3, -1] = b[-1, 5] = math.inf
