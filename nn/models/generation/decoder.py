@@ -52,10 +52,16 @@ class _Steps:
 
     def __init__(self, model: LanguageModel, spec: Spec) -> None:
         self.cache = Cache(model, spec.cache, spec.batch, spec.capacity, spec.ragged)
-        self.position = lg.zeros((), dtype=lg.int32, device=spec.cache.device)  # the slot of the newest token
         # The token of slot i is in column i % RUN. Unlike a shift, that needs no second buffer.
         self.latest = lg.zeros(spec.batch, RUN, dtype=lg.int32, device=spec.cache.device)
+        # Each entry is `position`. In the shape of `latest`, it moves on in the kernel that writes that.
+        self.positions = lg.zeros_like(self.latest)
         self.sampler = Sampler(spec.method, spec.batch, spec.capacity, spec.cache.device)
+
+    @property
+    def position(self) -> Tensor:
+        """The slot of the newest token."""
+        return self.positions[0, 0]
 
     @lg.no_grad()
     def read_prompt(self, ids: Tensor) -> Tensor:
@@ -74,15 +80,14 @@ class _Steps:
 
     @lg.no_grad()
     def advance(self) -> Tensor:
-        """Put the latest token in the next slot, and choose another. It is queued before the host can see NO_TOKEN."""
-        self.position.add_(1)
+        """Put the newest token in its slot, and choose another. It is queued before the host can see NO_TOKEN."""
         token = self.latest.narrow(1, self.position & (RUN - 1), 1)
         return self._choose(self.cache.extend(token.clamp(min=0), self.position))
 
     def _choose(self, last: Tensor) -> Tensor:
         """It gives a copy of `latest`, for the host to read while the next steps change that."""
         token = self.sampler.choose(self.cache.model._head(last[:, 0]), self.position)
-        is_newest = lg.arange(RUN, dtype=lg.int32, device=token.device) == (self.position + 1) & (RUN - 1)
+        is_newest = lg.arange(RUN, dtype=lg.int32, device=token.device) == self.positions.add_(1) & (RUN - 1)
         return self.latest.copy_(lg.where(is_newest, token.int(), self.latest)).long()
 
 
@@ -148,7 +153,7 @@ class Decoder:
         # The last token is always read, since its logits are not kept.
         start = self._filled = _common_slots(tokens, self._tokens, min(self._filled, longest - 1))
         self._tokens = tokens
-        steps.position.add_(longest - 1 - steps.position)  # in its own buffer, to which every layer is bound
+        steps.positions.add_(longest - 1 - steps.positions)  # in its own buffer, to which every layer is bound
         if self.spec.ragged:
             assign(steps.cache.padding, [[longest - len(prompt)] for prompt in prompts])
         while longest - start > PIECE:

@@ -122,11 +122,7 @@ class Sampler:
         if method.penalized:
             discouraged = lg.where(logits < 0, logits * self._penalty, logits / self._penalty)
             logits = lg.where(self._seen > 0, discouraged, logits)
-        if method.greedy:
-            token = logits.argmax(1, keepdim=True)
-            best = logits.gather(1, token)  # which is quicker than a second reduction
-        else:
-            best, token = self._draw(logits, position)
+        best, token = logits.max(1, keepdim=True) if method.greedy else self._draw(logits, position)
         token = token.masked_fill(~best.isfinite(), NO_TOKEN)  # a NaN anywhere counts as the largest
         if method.penalized:
             self._seen.masked_fill_(lg.arange(method.vocabulary, device=token.device) == token, 1)

@@ -37,8 +37,7 @@ def test_a_gpt2_layer_is_five_kernels(dry, batch):
     model.generate(prompts, 2, temperature=0)
     layer = [f"{batch}x2304x768", "attention", f"{batch}x768x768", f"{batch}x3072x768", f"{batch}x768x3072"]
     launched = [re.sub("matvec_|_out.*", "", name) for name in dry.launched]
-    choice = len(launched) - 1 - launched[::-1].index(f"argmax_{batch}x1000")
-    assert launched[choice - 11 : choice] == [*layer, *layer, f"{batch}x1000x768"]
+    assert launched[-13:-1] == [*layer, *layer, f"{batch}x1000x768", f"argmax_max_{batch}x1000"]
 
 
 def llama_step(batch, dtype, fused=False, rotate=few_rows.rotate_halves, ragged=False):
