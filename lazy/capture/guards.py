@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from numbers import Number
@@ -208,11 +209,13 @@ def _only_plain_differ(guard: Guard) -> bool:
 
 
 def _on_loss(reference: weakref.ref[Guards], path: str) -> Callable[[object], None]:
-    def let_go(_: object, guard: type[Guard] = Guard) -> None:  # as Python exits, the global may be gone
+    is_exiting = sys.is_finalizing  # by then, this module's globals may be gone
+
+    def let_go(_: object) -> None:
         # The guards can never hold again, and the dicts that they read may be all that keeps a model's weights.
         guards = reference()
-        if guards is not None:
-            guards._lost.append(guard(path, object, None))
+        if guards is not None and not is_exiting():
+            guards._lost.append(Guard(path, object, None))
             guards._reported, guards.dicts = {}, _Dicts()
             guards._polled, guards._reads, guards._values, guards._computed = [], [], [], []
 

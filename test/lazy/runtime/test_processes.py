@@ -68,6 +68,17 @@ def test_a_forked_child_cannot_use_the_gpu_but_can_use_numpy_and_exit(gpu):
     assert run(script, gpu) == ("[2.0, 2.0]\n[2.0, 2.0]\n[2.0, 2.0, 2.0, 2.0]\n", "")
 
 
+def test_a_recording_may_outlive_its_model_and_lazygrad_at_exit():
+    script = """
+        model = lg.nn.Linear(2, 2)
+        step = lg.jit(lambda x: model(x))
+        for _ in range(3):
+            step(lg.ones(2))
+        sys.kept = step, list(sys.modules.values())  # Python then empties each module, and sys last
+    """
+    assert run(script, "numpy") == ("", "")
+
+
 def test_threads_may_outlive_the_main_one_and_work_may_be_in_flight_at_exit(gpu):
     script = """
         x = lg.ones(256, 256).realize()
