@@ -2,7 +2,7 @@
 
     the product, in float32, on a large GPU       its teams
     8 rows of 768 terms                           32 lanes a team, so 8 teams in a workgroup of 256 threads
-    times a matrix of 3,072 columns               4 columns a team, and 4 terms a lane in each step
+    times a matrix of 3,072 columns               3 columns a team, and 4 terms a lane in each step
 
 A team with more columns loads the rows less often, and one with more lanes fills the device sooner.
 """
@@ -104,10 +104,12 @@ class _Chooser:
         self.hides_prologue = bool(statistics) and (self.rows == 1 or self.width <= CHUNK)
         self.is_staged = bool(statistics) or not is_one_load  # even a view has statistics, if they give its start
 
+    def _workgroups(self, teams: int, leads_each: int) -> float:
+        return self.all_columns / (teams * leads_each * self.columns_per_lead)
+
     def _is_short_of_workgroups(self, teams: int, leads_each: int) -> bool:
-        groups = self.all_columns / (teams * leads_each * self.columns_per_lead)
         # Each workgroup repeats a prologue, whose registers may leave no room for a second on the same unit.
-        return groups < (0.5 if self.hides_prologue else 0.75) * self.limits.units
+        return self._workgroups(teams, leads_each) < (0.5 if self.hides_prologue else 0.75) * self.limits.units
 
     def _most_leads(self, columns: int) -> int:
         """For a team that would like so many columns."""
@@ -135,6 +137,9 @@ class _Chooser:
                 leads_each //= 2
             else:
                 break
+        # While each workgroup has a unit to itself, the kernel takes as long as one of them.
+        while leads_each > 1 and self._workgroups(threads // lanes, leads_each - 1) <= self.limits.units:
+            leads_each -= 1
         return lanes, leads_each
 
     def _for_contiguous_columns(self, threads: int) -> tuple[int, int]:

@@ -75,6 +75,8 @@ EXACT = {
     "sixteen rows": lambda given: F.linear(given(16, 132), given(21, 132), given(21)),
     "an odd length": lambda given: F.linear(given(3, 77), given(10, 77)),
     "a long sum": lambda given: F.linear(given(2, 8200), given(3, 8200)),
+    "three columns a team, if crowded": lambda given: F.linear(given(8, 1100), given(24, 1100), given(24)),
+    "the same, and one over": lambda given: F.linear((x := given(3, 32)) - x.amax(1, True), given(70, 32)),
     "columns contiguous": lambda given: given(7, 100) @ given(100, 72),
     "an odd number of contiguous columns": lambda given: given(1, 33) @ given(33, 70)[:, 1:],
     "few columns": lambda given: given(50, 64) @ given(64, 3) + given(3),

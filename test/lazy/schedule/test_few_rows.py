@@ -113,6 +113,14 @@ def test_the_matrix_is_read_in_words_of_16_bytes(name, rows):
     assert not re.search(r"load\d_in1\(|in1\[\w+ >> 2u\]", kernel.source)
 
 
+@pytest.mark.parametrize(("columns", "terms"), [(3072, 768), (768, 3072), (12_288, 32)])
+def test_one_wave_of_workgroups_is_spread_over_every_unit(dry, monkeypatch, columns, terms):
+    y = F.linear(given(8, terms), given(columns, terms))
+    monkeypatch.setattr(dry, "bind", lambda compiled, *_: compiled.kernel.groups)
+    y.realize()
+    assert dry.launched[-1] == dry.limits.units
+
+
 def test_a_matrix_that_lies_the_other_way_is_one_kernel_too():
     y = F.layer_norm(given(3, 768), (768,)) @ given(768, 2304)
     assert names(y) == ["matvec_3x2304x768"]
