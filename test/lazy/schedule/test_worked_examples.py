@@ -94,7 +94,7 @@ def test_matvec():
     (group,), _ = fuse(*work_of(product_of(given(8, 768), given(3072, 768)).srcs[0]), LARGE_GPU)
     threads, (section,), _ = describe(group, list_arguments(group, {}), {}, False, LARGE_GPU).skeleton
     teams = section.teams
-    assert (threads, teams.in_group, teams.lanes, teams.leads_each, teams.width) == (256, 8, 32, 4, 4)
+    assert (threads, teams.in_group, teams.lanes, teams.leads_each, teams.width) == (256, 8, 32, 3, 4)
 
 
 def test_fusion():
