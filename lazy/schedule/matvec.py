@@ -138,8 +138,10 @@ class _Chooser:
             else:
                 break
         # While each workgroup has a unit to itself, the kernel takes as long as one of them.
-        while leads_each > 1 and self._workgroups(threads // lanes, leads_each - 1) <= self.limits.units:
-            leads_each -= 1
+        if leads_each > 2:
+            one_fewer, half = (self._workgroups(threads // lanes, leads) for leads in (leads_each - 1, leads_each // 2))
+            if one_fewer <= self.limits.units < half:
+                leads_each -= 1
         return lanes, leads_each
 
     def _for_contiguous_columns(self, threads: int) -> tuple[int, int]:
