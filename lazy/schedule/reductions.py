@@ -12,7 +12,7 @@ The result is a `Work` for each stored node, which is what fusion puts in kernel
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from lazygrad.codegen.axes import part_length, reduced_length
 from lazygrad.codegen.contraction import is_contraction
@@ -64,22 +64,22 @@ def choose_parts(node: Node, storage: Storage, limits: Limits) -> int:
     return max(to_fill_device, ceil_div(columns, LONGEST_STRIDED_PART))
 
 
-def _plain_reductions(storage: Storage) -> list[Node]:
-    return [node for node in storage.bodies if node.op is Op.REDUCE and not is_contraction(node)]
+def _extreme_sought(node: Node) -> Hashable:
+    """It is the same for an argmax and a maximum of the same rows."""
+    return node.srcs, node.arg.axes, node.arg.kind.removeprefix("arg")
 
 
-def _long_searches(storage: Storage) -> set[Node]:
+def _long_searches(reductions: list[Node], storage: Storage) -> set[Node]:
     """Each argmax or argmin of a few long rows, and the maximum or minimum of those rows, which it finds anyway."""
-    reductions = _plain_reductions(storage)
     searched = {
-        (node.srcs, node.arg.axes, node.arg.kind.removeprefix("arg"))
+        _extreme_sought(node)
         for node in reductions
         if node.arg.kind in ("argmax", "argmin")
         and usual(node.size) < FEW_ROWS
         and LONGEST_SEARCH < usual(reduced_length(node)) <= LONGEST_CONTIGUOUS_ROW
         and runs_along_columns(node, storage)
     }
-    return {node for node in reductions if (node.srcs, node.arg.axes, node.arg.kind.removeprefix("arg")) in searched}
+    return {node for node in reductions if _extreme_sought(node) in searched}
 
 
 def _split(node: Node, parts: int, storage: Storage, limits: Limits, tile: Tile | None) -> list[Work]:
@@ -123,9 +123,8 @@ def _settle_reduction(node: Node, storage: Storage, limits: Limits) -> list[Work
     return _split(node, parts, storage, limits, None) if parts > 1 else [Work(node, storage.bodies[node])]
 
 
-def _swept_inputs(storage: Storage) -> set[Node]:
+def _swept_inputs(reductions: list[Node], storage: Storage) -> set[Node]:
     """The stored nodes that a plain reduction passes over."""
-    reductions = _plain_reductions(storage)
     return {load for node in reductions for load in storage.bodies[node].loads if load.size == node.srcs[0].size}
 
 
@@ -155,7 +154,8 @@ def _settle_contraction(
 def list_work(nodes: list[Node], storage: Storage, limits: Limits, choose: ChooseTiling) -> list[Work]:
     """The work that the plan's results need, in order."""
     works: list[Work] = []
-    swept, searches = _swept_inputs(storage), _long_searches(storage)
+    reductions = [node for node in storage.bodies if node.op is Op.REDUCE and not is_contraction(node)]
+    swept, searches = _swept_inputs(reductions, storage), _long_searches(reductions, storage)
     for node in nodes:
         if node not in storage.reasons or node.size == 0:
             continue
