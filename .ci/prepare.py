@@ -17,8 +17,15 @@ ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 OLDEST = (3, 11)
 VENV_ENTRIES = {"bin", "include", "lib", "lib64", "share", "etc", "pyvenv.cfg", ".gitignore", ".lock", "CACHEDIR.TAG"}
 DRIVER = "mesa-vulkan-drivers"
-MODULES = {"pytest-xdist": "xdist", "types-tqdm": None, "mpich": None}  # where a package's module is not named after it
-MODULES.update({"cuda-bindings": "cuda.bindings", "nvidia-cuda-nvrtc": None, "python-rapidjson": "rapidjson"})
+MODULES = {  # where a package's module is not named after it
+    "cuda-bindings": "cuda.bindings",
+    "mpich": None,
+    "nvidia-cuda-nvrtc": None,
+    "pillow": "PIL",
+    "pytest-xdist": "xdist",
+    "python-rapidjson": "rapidjson",
+    "types-tqdm": None,
+}
 
 READ_PROJECT = "import json, sys, tomllib; print(json.dumps(tomllib.load(open(sys.argv[1], 'rb'))['project']))"
 FIND_PACKAGE = "import importlib.util; print(importlib.util.find_spec('lazygrad').origin)"
